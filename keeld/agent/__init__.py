@@ -1,0 +1,1 @@
+"""The agent: from a log to a transcript, and from a transcript to the next events."""

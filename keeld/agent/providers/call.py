@@ -1,0 +1,67 @@
+"""What goes into one model call and what comes out, whichever provider makes it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from keeld.config.schema import Params
+from keeld.events import AssistantMessage, Block, Image, Partial, Text, ToolResult, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class UserTurn:
+    content: tuple[Text | Image, ...]
+
+
+# A transcript starts with a UserTurn and does not end with an AssistantMessage. The results of a
+# message's tool calls follow it directly, one each. UserTurns may follow each other.
+Message = UserTurn | AssistantMessage | ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]  # JSON Schema
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    provider: str  # with `model`, tells the messages whose thinking may be sent back
+    model: str
+    system: str
+    messages: Sequence[Message]
+    params: Params
+    tools: Sequence[ToolSpec] = ()
+    output_schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    content: tuple[Block, ...]
+    stop_reason: str  # stop, length, toolUse, refusal
+    usage: Usage
+
+
+class ProviderError(Exception):
+    """A failed call, in the provider's words."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        transient: bool,
+        retry_after: float | None = None,
+        too_long: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.transient = transient  # the same call may succeed later
+        self.retry_after = retry_after
+        self.too_long = too_long  # the prompt does not fit the context window
+
+
+class ModelClient(Protocol):
+    async def complete(self, prompt: Prompt, emit: Callable[[Partial], None]) -> Completion:
+        """Make one streamed call, with no retry. Only a whole reply is returned."""
+
+    async def aclose(self) -> None: ...

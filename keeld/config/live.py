@@ -1,0 +1,30 @@
+"""The configuration in force."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from keeld.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Generation:
+    number: int
+    config: Config
+
+    @cached_property
+    def hash(self) -> str:
+        """Equal on nodes that run agents alike: it leaves out secrets, and what names a node."""
+        shared = (self.config.runs, self.config.providers, self.config.agents)
+        return hashlib.sha256(repr(shared).encode()).hexdigest()[:16]
+
+
+@dataclass
+class Live:
+    """Read `generation` once for each request or attempt, and keep to it until the end."""
+
+    generation: Generation
+
+    @property
+    def config(self) -> Config:
+        return self.generation.config

@@ -1,0 +1,82 @@
+"""Reads a configuration file, fills in what it leaves open, and checks its cross-references."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+from msgspec.structs import replace
+
+from keeld.config.reader import ConfigError, Reader
+from keeld.config.schema import DEFAULT_AGENT, ECHO, Agent, Config, Model, Provider
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError("the file is larger than 1 MiB")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read the file: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError("not UTF-8 text; save the file as UTF-8", line=line) from None
+
+
+def load(path: Path) -> Config:
+    return parse(read_text(path), path.absolute().parent)
+
+
+def parse(text: str, folder: Path) -> Config:
+    """Relative paths in `text` start at `folder`."""
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        config = Reader(folder).read(root, Config, "") if root else Config()
+    except yaml.MarkedYAMLError as error:
+        # Not str(error): that quotes the line, which may hold a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        hint = "; indent with spaces, not tabs" if "\\t" in problem else ""
+        raise ConfigError(f"not valid YAML: {problem}{hint}", line=line) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError("a control character; save the file as UTF-8 text", line=line) from None
+    except RecursionError:
+        raise ConfigError("nested too deeply, or an alias contains itself") from None
+    return complete(config)
+
+
+def complete(config: Config) -> Config:
+    """Add the built-in provider and the default agent, and give every agent its model."""
+    providers = {ECHO: Provider(type="echo", models={ECHO: Model()})} | config.providers
+    agents = dict(config.agents)
+    if DEFAULT_AGENT not in agents:
+        only = len(config.providers) == 1 and len(next(iter(config.providers.values())).models) == 1
+        agents[DEFAULT_AGENT] = Agent() if only else Agent(provider=ECHO)
+    for name, agent in agents.items():
+        offering = [n for n, p in providers.items() if agent.model in p.models]
+        provider = agent.provider or _only(offering or config.providers or providers)
+        if provider not in providers:
+            raise _not_among(f"agents.{name}.provider", provider, providers)
+        model = agent.model or _only(providers[provider].models)
+        if model not in providers[provider].models:
+            raise _not_among(f"agents.{name}.model", model, providers[provider].models)
+        agents[name] = replace(agent, provider=provider, model=model)
+    # systemd lists one directory for each StateDirectory= entry.
+    fallback = os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or ".keeld"
+    node = replace(config.node, state_dir=config.node.state_dir or Path(fallback).absolute())
+    return replace(config, node=node, providers=providers, agents=agents)
+
+
+def _only(names: Iterable[str]) -> str:
+    first, *others = names
+    return "" if others else first
+
+
+def _not_among(key: str, value: str, names: Iterable[str]) -> ConfigError:
+    problem = f"{value!r} is not configured" if value else "missing"
+    return ConfigError(f"{problem}; choose one of {', '.join(names)}", key)

@@ -1,0 +1,139 @@
+"""Every key of the configuration file, with its type and default."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from keeld.config.values import (
+    LOOPBACK,
+    Address,
+    Count,
+    Millis,
+    MillisOrZero,
+    Mistake,
+    Name,
+    Network,
+    Port,
+    Secret,
+    Section,
+    Url,
+)
+
+ECHO = "echo"
+DEFAULT_AGENT = "default"
+
+
+class Node(Section, frozen=True):
+    id: Name | None = None
+    state_dir: Path | None = None
+
+
+class Database(Section, frozen=True):
+    url: Secret | None = None
+    direct_url: Secret | None = None
+    pool_size: Annotated[int, Meta(ge=3, le=100, description="a number from 3 to 100")] = 4
+    timeout_ms: Millis = 5000
+
+    def __post_init__(self) -> None:
+        for key, url in (("url", self.url), ("direct_url", self.direct_url)):
+            if url and not url.value.startswith(("postgresql://", "postgres://")):
+                raise Mistake(key, "expected a URL such as postgresql://user@host/database")
+        if self.direct_url and not self.url:
+            raise Mistake("direct_url", "needs database.url as well")
+
+
+class Log(Section, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["json", "text"] = "json"
+    file: Path | None = None
+
+
+class Tls(Section, frozen=True):
+    cert_file: Path
+    key_file: Path
+
+
+class Auth(Section, frozen=True):
+    mode: Literal["password", "header"] = "password"
+    password: Secret | None = None
+
+    @property
+    def is_off(self) -> bool:
+        return self.mode == "password" and self.password == Secret("")
+
+
+class Api(Section, frozen=True):
+    address: Address = LOOPBACK
+    port: Port = 13740
+    tls: Tls | None = None
+    auth: Auth = Auth()
+    admin_key: Secret | None = None
+    allowed_nets: tuple[Network, ...] = ()
+    max_streams: Count = 15000
+    heartbeat_ms: Millis = 15000
+
+    def __post_init__(self) -> None:
+        if self.auth.mode == "header" and not self.address.is_loopback and not self.allowed_nets:
+            raise Mistake(
+                "allowed_nets",
+                "header mode believes whoever connects; list the gateway's networks here",
+            )
+
+
+class Runs(Section, frozen=True):
+    lease_ms: Annotated[
+        int, Meta(ge=200, le=3_600_000, description="from 200 to 3600000 milliseconds")
+    ] = 10000
+    concurrency: Count = 1000
+    max_pending: Count = 10000
+    drain_ms: MillisOrZero = 30000
+    cache_mb: Count = 64
+
+
+class Model(Section, frozen=True):
+    context_window: Count | None = None
+
+
+class Provider(Section, frozen=True):
+    type: Literal["openai-chat-completions", "anthropic-messages", "echo"]
+    base_url: Url | None = None
+    api_key: Secret | None = None
+    idle_timeout_ms: Millis = 300_000
+    retry_for_ms: MillisOrZero = 600_000
+    models: dict[str, Model] = {}
+    # Which field carries the output limit. Unset: the new one to OpenAI, the old one elsewhere.
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+    prompt_caching: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.models:
+            raise Mistake("models", "list at least one, such as {small: {context_window: 8192}}")
+
+
+class Params(Section, frozen=True):
+    temperature: Annotated[float, Meta(ge=0, le=2, description="a number from 0 to 2")] | None = (
+        None
+    )
+    max_output_tokens: Count | None = None
+    extra_body: dict[str, Any] = {}
+
+
+class Agent(Section, frozen=True):
+    """`provider` and `model` may be left out where there is only one to choose."""
+
+    provider: str = ""
+    model: str = ""
+    system_prompt: str = ""
+    params: Params = Params()
+    max_turns: Count = 50
+
+
+class Config(Section, frozen=True):
+    node: Node = Node()
+    database: Database = Database()
+    log: Log = Log()
+    api: Api = Api()
+    runs: Runs = Runs()
+    providers: dict[Name, Provider] = {}
+    agents: dict[Name, Agent] = {}

@@ -1,0 +1,1 @@
+"""The shapes of requests and replies, shared by the daemon and its client."""

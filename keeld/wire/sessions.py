@@ -1,0 +1,155 @@
+"""Sessions, their inputs, runs and events."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+from uuid import UUID
+
+from msgspec import Meta
+
+from keeld.events import Event, Record, Selection, Sparse
+
+# Keys are stored and indexed as text, which can hold no NUL.
+Key = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$(?!\n)")]
+Seq = Annotated[int, Meta(ge=0, le=2**53)]
+Metadata = Annotated[dict[Key, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
+RunStatus = Literal["pending", "running", "waiting", "done", "failed", "cancelled"]
+SessionStatus = Literal["idle", "pending", "running", "waiting", "done", "failed", "cancelled"]
+
+
+class Body(Sparse, frozen=True, forbid_unknown_fields=True):
+    """A request body. A field that keeld would ignore is refused, since it is likely a typo."""
+
+
+class NewSession(Body, frozen=True):
+    session_id: UUID | None = None
+    agent: Key | None = None
+    user: Key | None = None
+    metadata: Metadata = {}
+
+
+class SessionCreated(Record, frozen=True):
+    session_id: UUID
+
+
+class SessionFilter(Sparse, frozen=True):
+    limit: Annotated[int, Meta(ge=1, le=200)] = 50
+    after: str = ""
+    user: Key | None = None
+    agent: Key | None = None
+    run_status: SessionStatus | None = None
+
+
+class SessionView(Record, frozen=True):
+    session_id: UUID
+    created_at: datetime
+    updated_at: datetime
+    last_seq: int
+    run_status: SessionStatus
+    last_message_at: datetime | None
+    title: str
+    agent: str
+    user: str | None
+    metadata: dict[str, str]
+    routing_key: str
+
+
+class SessionPage(Record, frozen=True):
+    sessions: list[SessionView]
+    has_more: bool
+    next_cursor: str
+
+
+class InputParams(Body, frozen=True):
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+
+
+class Input(Body, frozen=True):
+    text: str
+    request_id: Key | None = None
+    delivery: Literal["queue", "guide"] = "queue"
+    selection: Selection | None = None
+    params: InputParams | None = None
+    wait: bool = False
+
+
+class Retry(Body, frozen=True):
+    turn_id: Annotated[str, Meta(pattern=r"^t_[0-9]{1,15}$")] | None = None
+    seq: Seq | None = None
+    request_id: Key | None = None
+    selection: Selection | None = None
+    wait: bool = False
+
+
+class InputReceipt(Sparse, frozen=True):
+    """`run_status`, `reply` and `error` come only with `wait`."""
+
+    created: bool
+    request_id: str
+    seq: int
+    status: Literal["committed"]
+    submission_id: UUID
+    run_id: UUID
+    run_status: RunStatus | None = None
+    reply: str | None = None
+    error: str | None = None
+
+
+class NewEventPayload(Body, frozen=True):
+    text: str
+    request_id: Key | None = None
+
+
+class NewEvent(Body, frozen=True):
+    kind: Literal["user.message"]
+    payload: NewEventPayload
+
+
+class EventReceipt(Record, frozen=True):
+    seq: int
+    deduped: bool
+
+
+class EventRange(Sparse, frozen=True):
+    after: Seq = 0
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 200
+
+
+class EventPage(Record, frozen=True):
+    events: list[Event]
+    has_more: bool
+
+
+class StreamOptions(Sparse, frozen=True):
+    after: Seq = 0
+    partials: bool = False
+
+
+class Enqueued(Record, frozen=True):
+    enqueued: bool
+
+
+class RunView(Record, frozen=True):
+    run_id: UUID
+    status: RunStatus
+    attempts: int
+    cursor_seq: int
+    last_error: str
+    lease_until: datetime | None
+    node: str | None
+
+
+class LoadoutView(Record, frozen=True):
+    loadout_id: str
+    revision: int
+    generation: int
+    owner_epoch: int
+    node: str
+    config_hash: str
+
+
+class CancelReceipt(Record, frozen=True):
+    session_id: UUID
+    status: Literal["cancelling", "cancelled", "settled", "idle"]
+    run_status: SessionStatus
+    cancelled: bool

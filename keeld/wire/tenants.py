@@ -1,0 +1,83 @@
+"""Tenants, their documents and their usage."""
+
+from datetime import datetime
+from typing import Annotated
+from uuid import UUID
+
+from msgspec import Meta, field
+
+from keeld.events import Record, Sparse
+from keeld.wire.sessions import Body, Key
+
+Positive = Annotated[int, Meta(ge=1, le=2**53)]
+Instant = Annotated[datetime, Meta(tz=True)]
+
+
+class NewTenant(Body, frozen=True):
+    name: Key
+
+
+class TenantCreated(Record, frozen=True):
+    tenant_id: UUID
+    name: str
+
+
+class AgentOverrides(Body, frozen=True):
+    """The tenant's default agent, and what the tenant changes about it."""
+
+    name: Key | None = None
+    provider: Key | None = None
+    model: Key | None = None
+    system_prompt: str | None = None
+    max_turns: Positive | None = None
+
+
+class Allowance(Body, frozen=True):
+    """Name patterns, with `*` as a wildcard. Left out, everything is allowed."""
+
+    allow: tuple[Key, ...] | None = None
+
+
+class TenantDocument(Body, frozen=True):
+    agent: AgentOverrides = AgentOverrides()
+    agents: Allowance = Allowance()
+
+
+class TenantRevision(Record, frozen=True):
+    tenant_id: UUID
+    revision: int
+
+
+class TenantConfig(Record, frozen=True):
+    tenant_id: UUID
+    revision: int
+    config: TenantDocument
+
+
+class UsageRange(Sparse, frozen=True):
+    since: Instant | None = field(default=None, name="from")
+    until: Instant | None = field(default=None, name="to")
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 200
+    after: str = ""
+
+
+class UsageTotals(Record, frozen=True):
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    reasoning_tokens: int
+
+
+class UsageRow(UsageTotals, frozen=True):
+    session_id: UUID
+    provider: str
+    model: str
+
+
+class UsagePage(Record, frozen=True):
+    tenant_id: UUID
+    usage: list[UsageRow]
+    totals: UsageTotals
+    has_more: bool
+    next_cursor: str
