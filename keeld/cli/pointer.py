@@ -1,0 +1,53 @@
+"""The note that a running `keeld dev` leaves, so that `keelctl` finds it with no flags."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from keeld.state import write_private
+
+FORMAT = 1
+
+
+class Pointer(msgspec.Struct, frozen=True):
+    format: int
+    urls: tuple[str, ...]
+    state_dir: str
+
+    @property
+    def password_file(self) -> Path:
+        return Path(self.state_dir, "password")
+
+    @property
+    def admin_key_file(self) -> Path:
+        return Path(self.state_dir, "admin-key")
+
+
+def path() -> Path:
+    state_home = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not state_home.is_absolute():  # the XDG specification says to ignore a relative one
+        state_home = Path.home() / ".local/state"
+    return state_home / "keeld/dev.json"
+
+
+def write(urls: Iterable[str], state_dir: Path) -> None:
+    pointer = Pointer(FORMAT, tuple(urls), str(state_dir.absolute()))
+    write_private(path(), msgspec.json.encode(pointer) + b"\n")
+
+
+def read() -> Pointer | None:
+    """None unless there is one that this release understands. Each `keeld dev` writes it anew."""
+    try:
+        pointer = msgspec.json.decode(path().read_bytes(), type=Pointer)
+    except (OSError, ValueError):
+        return None
+    return pointer if pointer.format == FORMAT and pointer.urls else None
+
+
+def remove(state_dir: Path) -> None:
+    """Take the pointer away, unless a later `keeld dev` has put its own there."""
+    pointer = read()
+    if pointer and pointer.state_dir == str(state_dir.absolute()):
+        path().unlink(missing_ok=True)
