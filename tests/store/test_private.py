@@ -24,7 +24,7 @@ ROOT = os.geteuid() == 0
 
 # Prints its URL once the server is up. SIGHUP is a restart by exec, SIGINT a shutdown.
 NODE = """
-import ctypes, os, pathlib, signal, sys, trio
+import os, pathlib, signal, sys, trio
 from keeld.store.binaries import unprivileged_account
 from keeld.store.private import PrivatePostgres
 
@@ -43,7 +43,6 @@ if "unprivileged" in sys.argv and os.geteuid() == 0:
     account = unprivileged_account()
     os.chown(pathlib.Path(sys.argv[1]).parent, account.pw_uid, account.pw_gid)
     os.setgroups([]), os.setgid(account.pw_gid), os.setuid(account.pw_uid)
-    ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, as if it had been started as that user
 if trio.run(main):
     os.execv(sys.executable, sys.orig_argv)
 """
