@@ -1,0 +1,344 @@
+"""One HTTP/1.1 connection. This is the only module that touches Hypercorn's internals.
+
+Hypercorn's protocol is used without its I/O: none of the callbacks we give it ever waits, so
+each call into it is atomic, and all waiting happens here, under a deadline. One task reads for
+as long as the connection lives, and so notices a disconnect; each request gets one more.
+"""
+
+import contextlib
+import math
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+from urllib.parse import unquote, urlsplit
+
+import h11
+import msgspec
+import trio
+from hypercorn.config import Config
+from hypercorn.events import RawData
+from hypercorn.protocol import events
+from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
+from hypercorn.protocol.http_stream import HTTPStream
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIFramework, ConnectionState
+
+from keeld.errors import Invalid, TooSlow
+from keeld.net.limits import Limits
+from keeld.net.messages import JSON, request_id
+
+CHUNK = 64 * 1024  # the size of a read or a write, and how far we read ahead of a handler
+
+_CONTEXT = WorkerContext(max_requests=None)
+_CONFIG = Config()
+_CONFIG.errorlog = None  # or Hypercorn installs log handlers of its own
+_CONFIG.include_server_header = False
+
+_AppSend = Callable[[Any], Awaitable[None]]
+
+
+class _Malformed(Exception):
+    """Not h11's own error, which Hypercorn would answer with an empty reply."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Parser(h11.Connection):
+    # Hypercorn would invite the body at once; we do so when the handler asks for it.
+    they_are_waiting_for_100_continue = False
+
+    def __init__(self, head_bytes: int) -> None:
+        super().__init__(h11.SERVER, max_incomplete_event_size=head_bytes)
+        self.head_bytes = head_bytes
+
+    def next_event(self) -> Any:
+        if self.their_state is not h11.IDLE and self.their_state is not h11.SEND_BODY:
+            return h11.NEED_DATA  # never PAUSED, on which Hypercorn would wait
+        try:
+            return super().next_event()
+        except h11.RemoteProtocolError as error:
+            if error.error_status_hint == 431:
+                raise self.head_too_large() from None
+            cause = str(error).partition(":")[0]  # the rest quotes the request, secrets and all
+            raise _Malformed(error.error_status_hint, f"malformed HTTP request: {cause}") from None
+
+    def head_too_large(self) -> _Malformed:
+        return _Malformed(431, f"the URL and headers exceed {self.head_bytes} bytes; send less")
+
+
+class _Protocol(H11Protocol):
+    """HTTP/1.1 and nothing else: an offer to upgrade to h2c or WebSocket is passed over."""
+
+    connection: _Parser
+
+    async def _check_protocol(self, event: h11.Request) -> None:
+        if not event.http_version.startswith(b"1."):
+            raise _Malformed(505, "this server speaks only HTTP/1.1; switch HTTP/2 off")
+        if not event.target.startswith(b"/") and not _is_url(event.target):
+            raise _Malformed(400, "malformed HTTP request: the target must start with a slash")
+
+    async def _create_stream(self, request: h11.Request) -> None:
+        headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
+        size = len(request.target) + sum([len(name) + len(value) for name, value in headers])
+        if size > self.connection.head_bytes:  # h11 measures only heads that are incomplete
+            raise self.connection.head_too_large()
+        if dict(headers).keys() >= {b"content-length", b"transfer-encoding"}:
+            # A proxy in front of us might believe the other one.
+            raise _Malformed(400, "send Content-Length or Transfer-Encoding, not both")
+        self.stream = HTTPStream(
+            self.app,
+            self.config,
+            self.context,
+            self.task_group,
+            self.ssl,
+            self.client,
+            self.server,
+            self.stream_send,
+            STREAM_ID,
+        )
+        await self.stream.handle(
+            events.Request(
+                stream_id=STREAM_ID,
+                headers=headers,
+                http_version=request.http_version.decode(),
+                method=request.method.decode(),
+                raw_path=request.target,
+                state=self.connection_state,
+            )
+        )
+
+    async def _maybe_recycle(self) -> None:
+        """Not yet: the reply is still to be written, and the handler still to return."""
+
+
+def _is_url(target: bytes) -> bool:
+    """Whether this is the absolute form that proxies send, and Quart can take it apart."""
+    try:
+        urlsplit(target)
+        return bool(urlsplit(unquote(target.partition(b"?")[0])).netloc)
+    except ValueError:
+        return False
+
+
+class Connection:
+    """Serves requests from `stream` until either side has had enough. The caller closes it.
+
+    `on_busy` is told when a request begins and ends. Once `closing` is set, replies carry
+    `Connection: close`. Handlers find `state` in their scope.
+    """
+
+    def __init__(
+        self,
+        stream: trio.SocketStream | trio.SSLStream[trio.SocketStream],
+        app: ASGIFramework,
+        state: dict[str, object],
+        limits: Limits,
+        closing: trio.Event,
+        on_busy: Callable[[bool], None],
+    ) -> None:
+        secure = isinstance(stream, trio.SSLStream)
+        transport = stream.transport_stream if isinstance(stream, trio.SSLStream) else stream
+        self._stream = stream
+        self._socket = transport.socket
+        self._limits = limits
+        self._closing = closing
+        self._on_busy = on_busy
+        self._protocol = _Protocol(
+            app=cast(Any, app),
+            config=_CONFIG,
+            context=_CONTEXT,
+            task_group=cast(Any, self),  # for `spawn_app`
+            connection_state=ConnectionState(state),
+            ssl=secure,
+            client=None,
+            server=None,
+            send=self._queue_output,
+        )
+        self._parser = self._protocol.connection = _Parser(limits.head_bytes)
+        self._output: list[bytes] = []
+        self._writing = trio.StrictFIFOLock()
+        self._changed = trio.lowlevel.ParkingLot()  # the reader and the handler wait on each other
+        self._busy = False  # a handler is running
+        self._kept_alive = False  # no byte of the next request has come
+        self._finished = False  # the last reply is settled; what else arrives is discarded
+        self._body = bytearray()
+        self._body_error: Invalid | None = None
+        self._patience = limits.body
+        self._pipelined = 0  # bytes that came after the current request
+
+    async def serve(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            # Cancelling this scope ends the connection, and with it the handler.
+            self._scope = self._nursery.cancel_scope
+            self._allow(self._limits.head)
+            try:
+                await self._read()
+            finally:
+                self._scope.cancel()
+                self._socket.close()  # now, however long the handler takes to unwind
+
+    def _allow(self, seconds: float) -> None:
+        self._scope.deadline = trio.current_time() + seconds
+
+    async def _read(self) -> None:
+        while True:
+            while self._busy and len(self._body) + self._pipelined >= CHUNK:
+                await self._changed.park()
+            try:
+                data = await self._stream.receive_some(CHUNK)
+            except trio.BrokenResourceError:
+                return
+            if not data:
+                return
+            if self._finished or self._body_error:
+                continue
+            if self._busy and self._parser.their_state is not h11.SEND_BODY:
+                self._pipelined += len(data)
+            self._parser.receive_data(bytes(data))
+            del data  # or every idle stream would keep its last read
+            await self._parse()
+            if self._kept_alive:
+                self._kept_alive = False
+                self._allow(self._limits.head)
+
+    async def _parse(self) -> None:
+        try:
+            await self._protocol._handle_events()
+        except _Malformed as error:
+            if self._busy:
+                self._body_error = Invalid(str(error))
+                self._changed.unpark_all()
+            else:
+                await self._reject(error)
+
+    async def _reject(self, error: _Malformed) -> None:
+        self._finished = True
+        content = msgspec.json.encode({"error": str(error)})
+        headers = [
+            ("x-request-id", request_id()),
+            ("x-content-type-options", "nosniff"),
+            ("content-type", JSON),
+            ("content-length", str(len(content))),
+            ("connection", "close"),
+        ]
+        self._output.append(
+            self._parser.send(h11.Response(status_code=error.status, headers=headers))
+        )
+        with contextlib.suppress(h11.LocalProtocolError):  # a reply to HEAD has no body
+            self._output.append(self._parser.send(h11.Data(content)))
+        await self._flush()
+        self._linger()
+
+    def _linger(self) -> None:
+        """Closing with input unread would reset the connection, and our reply could be lost."""
+        self._finished = True
+        self._kept_alive = False
+        self._allow(self._limits.linger)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    # Hypercorn calls these three.
+
+    async def spawn_app(
+        self, app: ASGIFramework, config: Config, scope: Any, send: _AppSend
+    ) -> _AppSend:
+        self._busy = True
+        self._kept_alive = False
+        self._patience = self._limits.body
+        self._scope.deadline = math.inf
+        self._on_busy(True)
+        self._nursery.start_soon(self._handle, app, scope, send)
+        return self._queue_body
+
+    async def _queue_body(self, message: Any) -> None:
+        self._body += message["body"]
+        if self._changed:
+            self._changed.unpark_all()
+
+    async def _queue_output(self, event: Any) -> None:
+        if isinstance(event, RawData):  # the others say what we know already
+            self._output.append(event.data)
+
+    # The rest runs in the request's task.
+
+    async def _handle(self, app: Any, scope: Any, app_send: _AppSend) -> None:
+        async def send(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                unread = self._parser.their_state in (h11.SEND_BODY, h11.ERROR)
+                if unread or self._closing.is_set():
+                    message["headers"].append((b"connection", b"close"))
+                await app_send(message)  # the head waits for the first of the body
+            else:
+                await app_send(message)
+                await self._flush()
+
+        await app(scope, self._receive, send)
+
+        self._busy = False
+        self._body.clear()
+        self._pipelined = 0
+        if self._changed:
+            self._changed.unpark_all()
+        self._on_busy(False)
+        if self._parser.our_state is not h11.DONE or self._parser.their_state is not h11.DONE:
+            self._linger()
+            return
+        self._protocol.stream = None
+        self._parser.start_next_cycle()
+        if self._parser.trailing_data[0]:
+            self._allow(self._limits.head)
+            await self._parse()
+            self._pipelined = len(self._parser.trailing_data[0]) if self._request_ended() else 0
+        else:
+            self._kept_alive = True
+            self._allow(self._limits.idle)
+
+    def _request_ended(self) -> bool:
+        return self._parser.their_state not in (h11.IDLE, h11.SEND_BODY)
+
+    async def _receive(self) -> dict[str, object]:
+        if self._parser.client_is_waiting_for_100_continue:
+            invitation = h11.InformationalResponse(status_code=100, headers=[])
+            self._output.append(self._parser.send(invitation))
+            await self._flush()
+        while not self._body and not self._request_ended():
+            began = trio.current_time()
+            with trio.move_on_after(max(0, self._patience)) as waiting:
+                await self._changed.park()
+            if waiting.cancelled_caught:
+                raise TooSlow("the request body arrived too slowly; send it again")
+            earned = len(self._body) / self._limits.body_rate - (trio.current_time() - began)
+            self._patience = min(self._patience + earned, self._limits.body)
+        if self._body_error:
+            raise self._body_error
+        body = bytes(self._body)
+        self._body.clear()
+        if self._changed:
+            self._changed.unpark_all()
+        return {"type": "http.request", "body": body, "more_body": not self._request_ended()}
+
+    async def _flush(self) -> None:
+        """Write what is queued. If that fails, the connection ends and the caller is cancelled."""
+        try:
+            self._writing.acquire_nowait()  # spares the usual case a turn of the scheduler
+        except trio.WouldBlock:
+            await self._writing.acquire()
+        data = memoryview(b"".join(self._output))
+        self._output.clear()
+        try:
+            with contextlib.suppress(
+                trio.TooSlowError, trio.BrokenResourceError, trio.ClosedResourceError
+            ):
+                while data:
+                    with trio.fail_after(self._limits.write):
+                        await self._stream.send_all(data[:CHUNK])
+                    data = data[CHUNK:]
+        finally:
+            self._writing.release()
+            if data:  # nothing can follow half a message
+                self._scope.cancel()
+        if data:
+            await trio.lowlevel.checkpoint()
+            raise trio.BrokenResourceError("the client is gone")  # the caller is shielded

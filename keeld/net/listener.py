@@ -1,0 +1,213 @@
+"""Accept connections, keep their number bounded, and end them gently."""
+
+import errno
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import trio
+from hypercorn.typing import ASGIFramework
+
+from keeld.net.connection import Connection
+from keeld.net.limits import Limits
+
+ACCEPT_BATCH = 64  # for each turn of the scheduler, since turns are long on a busy node
+EXHAUSTED_PAUSE = 0.05
+
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+_BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
+_DEFAULT_LIMITS = Limits()
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ListenerStatistics:
+    connections: int  # open now
+    active_requests: int
+    accepted: int  # this and the rest count from the start
+    requests: int
+    refused: int  # at the limit, with no idle connection to evict
+    evicted: int
+    refused_handshakes: int
+    failures: int  # bugs of ours, each of which cost one connection
+
+
+class Listener:
+    """Serves `app` over HTTP/1.1 on `sock`, which stays open for its owner.
+
+    `tls` and `max_connections` are asked for each connection, so they can change while we serve.
+    `on_refused_handshake` gets the peer's address and the reason.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sock: socket.socket,
+        app: ASGIFramework,
+        *,
+        tls: Callable[[], ssl.SSLContext] | None = None,
+        max_connections: Callable[[], int],
+        on_refused_handshake: Callable[[str, str], None] | None = None,
+        limits: Limits = _DEFAULT_LIMITS,
+    ) -> None:
+        self.name = name
+        self._sock = sock
+        self._app = app
+        self._tls = tls
+        self._max_connections = max_connections
+        self._on_refused_handshake = on_refused_handshake
+        self._limits = limits
+        # A connection is known by the scope that ends it.
+        self._open: set[trio.CancelScope] = set()
+        self._idle: dict[trio.CancelScope, None] = {}  # without a request, longest first
+        self._accepting = trio.CancelScope()
+        self._serving = trio.CancelScope()
+        self._closing = trio.Event()
+        self._stopped: trio.Event | None = None
+        self._exhausted = False
+        self._accepted = self._requests = self._refused = self._evicted = 0
+        self._refused_handshakes = self._failures = 0
+
+    def statistics(self) -> ListenerStatistics:
+        return ListenerStatistics(
+            connections=len(self._open),
+            active_requests=len(self._open) - len(self._idle),
+            accepted=self._accepted,
+            requests=self._requests,
+            refused=self._refused,
+            evicted=self._evicted,
+            refused_handshakes=self._refused_handshakes,
+            failures=self._failures,
+        )
+
+    async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Serve until `close` is called, or until cancelled."""
+        self._stopped = trio.Event()
+        self._sock.setblocking(False)
+        try:
+            with self._serving:
+                async with trio.open_nursery() as nursery:
+                    task_status.started()
+                    with self._accepting:
+                        while True:
+                            await trio.lowlevel.wait_readable(self._sock)
+                            await self._accept_waiting(nursery)
+        finally:
+            self._stopped.set()
+
+    async def close(self) -> None:
+        """Stop accepting, and return when every connection has ended.
+
+        Cutting a kept-alive connection fails the request that its client is just sending. So
+        for a moment requests are still answered, with `Connection: close`.
+        """
+        if not self._closing.is_set():
+            self._closing.set()
+            self._accepting.cancel()
+            self._serving.deadline = trio.current_time() + self._limits.grace
+        if self._stopped:
+            await self._stopped.wait()
+
+    async def _accept_waiting(self, nursery: trio.Nursery) -> None:
+        for taken in range(ACCEPT_BATCH):
+            try:
+                sock, address = self._sock.accept()
+            except BlockingIOError:
+                self._exhausted = False
+                return
+            except OSError as error:
+                if error.errno in _BROKEN_LISTENER:
+                    raise
+                # Only before the first do we know that someone is waiting. Any other error
+                # belongs to a connection that died in the queue.
+                if error.errno in _EXHAUSTED and taken == 0:
+                    await self._make_room(error)
+                return
+            self._admit(nursery, sock, address[0])
+
+    async def _make_room(self, error: OSError) -> None:
+        if not self._exhausted:
+            self._exhausted = True
+            logger.warning(
+                "cannot accept connections; raise the open-file limit or lower max_connections",
+                extra={"listener": self.name, "error": error.strerror},
+            )
+        await trio.sleep(0 if self._evict() else EXHAUSTED_PAUSE)
+
+    def _admit(self, nursery: trio.Nursery, sock: socket.socket, host: str) -> None:
+        if len(self._open) >= self._max_connections() and not self._evict():
+            self._refused += 1
+            sock.close()
+            return
+        scope = trio.CancelScope()
+        self._accepted += 1
+        self._open.add(scope)
+        self._idle[scope] = None
+        peer = host.removeprefix("::ffff:") if "." in host else host
+        nursery.start_soon(self._run, scope, trio.socket.from_stdlib_socket(sock), peer)
+
+    def _evict(self) -> bool:
+        if not self._idle:
+            return False
+        scope = next(iter(self._idle))
+        scope.cancel()
+        self._forget(scope)
+        self._evicted += 1
+        return True
+
+    def _forget(self, scope: trio.CancelScope) -> None:
+        self._open.discard(scope)
+        self._idle.pop(scope, None)
+
+    async def _run(self, scope: trio.CancelScope, sock: trio.socket.SocketType, peer: str) -> None:
+        def on_busy(busy: bool) -> None:
+            if busy:
+                self._requests += 1
+                self._idle.pop(scope, None)
+            elif scope in self._open:
+                self._idle[scope] = None
+
+        try:
+            with sock, scope:
+                stream: trio.SocketStream | trio.SSLStream[trio.SocketStream]
+                stream = trio.SocketStream(sock)
+                certificate = None
+                if self._tls:
+                    stream = trio.SSLStream(
+                        stream, self._tls(), server_side=True, https_compatible=True
+                    )
+                    if not await self._shake_hands(stream, peer):
+                        return
+                    certificate = stream.getpeercert(binary_form=True)
+                state: dict[str, object] = {"peer": peer, "certificate": certificate}
+                await Connection(
+                    stream, self._app, state, self._limits, self._closing, on_busy
+                ).serve()
+        except Exception:
+            self._failures += 1
+            logger.exception("connection failed", extra={"listener": self.name, "peer": peer})
+        finally:
+            self._forget(scope)
+
+    async def _shake_hands(self, stream: trio.SSLStream[trio.SocketStream], peer: str) -> bool:
+        try:
+            with trio.fail_after(self._limits.handshake):
+                await stream.do_handshake()
+            return True
+        except trio.TooSlowError:
+            reason = "handshake timed out"
+        except trio.BrokenResourceError as error:
+            cause = error.__cause__
+            if not isinstance(cause, ssl.SSLError) or isinstance(cause, ssl.SSLEOFError):
+                return False  # the peer hung up, as a port check does; we refused nothing
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                reason = cause.verify_message
+            else:
+                reason = (cause.reason or "handshake failed").lower().replace("_", " ")
+        self._refused_handshakes += 1
+        if self._on_refused_handshake:
+            self._on_refused_handshake(peer, reason)
+        return False

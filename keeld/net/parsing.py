@@ -1,0 +1,102 @@
+"""From a request's bytes to typed values, or to a refusal that says what is wrong with them."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Annotated, Any, get_origin
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+
+from keeld.errors import Invalid
+
+# Far below the interpreter's limit, so that what we accept can be encoded again anywhere.
+MAX_DEPTH = 100
+
+_TOO_DEEP = f"the request body is nested more than {MAX_DEPTH} levels deep; flatten it"
+_ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^"\[\]{}]++')
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BIGINT = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+def parse_body(raw: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+    raw = raw.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
+    try:
+        body = decoder.decode(raw.decode())  # given bytes, msgspec checks only the text it keeps
+    except UnicodeDecodeError as error:
+        place = _place_of_broken_text(raw) or f"byte {error.start}"
+        raise Invalid(f"the request body is not UTF-8 at {place}; encode it as UTF-8") from None
+    except msgspec.ValidationError as error:
+        raise Invalid(f"invalid request body: {error}") from None
+    except msgspec.DecodeError as error:
+        if surrogate := _place_of_broken_text(raw):
+            raise Invalid(
+                f"the request body has a lone surrogate at {surrogate}; send whole characters"
+            ) from None
+        raise Invalid(f"the request body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise Invalid(_TOO_DEEP) from None
+    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
+        steps = (1 if bracket in b"[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub(b"", raw))
+        if any(depth > MAX_DEPTH for depth in accumulate(steps)):
+            raise Invalid(_TOO_DEEP)
+    return body
+
+
+def _place_of_broken_text(raw: bytes) -> str | None:
+    """Name the field, which msgspec cannot. The standard parser lets broken text through."""
+
+    def search(value: object, path: str) -> Iterator[str]:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                yield from search(key, path)
+                yield from search(item, f"{path}.{key[:40]}")
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                yield from search(item, f"{path}[{index}]")
+        elif isinstance(value, str) and _SURROGATE.search(value):
+            yield f"`{path}`"
+
+    try:
+        return next(search(json.loads(raw.decode(errors="surrogateescape")), "$"), None)
+    except (ValueError, RecursionError):
+        return None
+
+
+def query_keys(struct: type[msgspec.Struct]) -> dict[str, bool]:
+    """The keys that `struct` takes from a query string, and whether each may repeat."""
+    return {f.encode_name: get_origin(f.type) is list for f in msgspec.structs.fields(struct)}
+
+
+def parse_query(raw: bytes, struct: type[msgspec.Struct], keys: dict[str, bool]) -> Any:
+    """An empty value counts as absent; of a repeated key, the last wins unless it is a list."""
+    values: dict[str, Any] = {}
+    for key, value in parse_qsl(raw.decode("ascii"), errors="surrogateescape"):
+        if key in keys:
+            _check_text(value, f"query parameter `{key}`")
+            if keys[key]:
+                values.setdefault(key, []).append(value)
+            else:
+                values[key] = value
+    try:
+        return msgspec.convert(values, struct, strict=False)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"invalid query string: {error}") from None
+
+
+def parse_segment(name: str, raw: str, annotation: Any) -> Any:
+    text = unquote(raw, errors="surrogateescape")
+    _check_text(text, f"path parameter `{name}`")
+    try:
+        return msgspec.convert(text, _BIGINT if annotation is int else annotation, strict=False)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"invalid path parameter `{name}` {text[:80]!r}: {error}") from None
+
+
+def _check_text(text: str, what: str) -> None:
+    if _SURROGATE.search(text):
+        raise Invalid(f"{what} is not UTF-8; percent-encode it as UTF-8")
+    if "\0" in text:  # these are names and keys, and PostgreSQL's text cannot hold it
+        raise Invalid(f"{what} contains a NUL character; remove it")

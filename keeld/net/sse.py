@@ -1,0 +1,22 @@
+"""Server-sent events."""
+
+from collections.abc import Awaitable, Callable
+
+from keeld.net.messages import Send, Stream
+
+HEARTBEAT = b": heartbeat\n\n"
+
+_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+def frame(event: str, data: bytes, id: int | None = None) -> bytes:
+    """Encode one event. Each line of `data` gets its own field, so none can pose as another."""
+    if "\n" in event or "\r" in event:
+        raise ValueError(f"an event's name is one line, unlike {event!r}")
+    rest = b"event: %b\ndata: %b\n\n" % (event.encode(), b"\ndata: ".join(data.splitlines()))
+    return rest if id is None else b"id: %d\n%b" % (id, rest)
+
+
+def event_stream(produce: Callable[[Send], Awaitable[None]]) -> Stream:
+    """A response that no cache keeps and no proxy holds back."""
+    return Stream("text/event-stream", produce, headers=_HEADERS)
