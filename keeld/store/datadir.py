@@ -108,10 +108,11 @@ class DataDir:
     def launch(self, claim: int, binaries: Path) -> subprocess.Popen[bytes]:
         here = f"/proc/self/fd/{claim}"
         settings = _SETTINGS | {"unix_socket_directories": here}
+        flags = [f"--{name}={value}" for name, value in settings.items()]
         with self._open_log() as log:
             return subprocess.Popen(
-                [binaries / "postgres", "-D", f"{here}/data"]
-                + [f"--{name}={value}" for name, value in settings.items()],
+                [binaries / "postgres", "-D", f"{here}/data", *flags],
+                text=False,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
