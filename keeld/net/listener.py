@@ -108,7 +108,7 @@ class Listener:
             self._closing.set()
             self._accepting.cancel()
             self._serving.deadline = trio.current_time() + self._limits.grace
-        if self._stopped:
+        if self._stopped is not None:
             await self._stopped.wait()
 
     async def _accept_waiting(self, nursery: trio.Nursery) -> None:
