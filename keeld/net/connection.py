@@ -328,13 +328,13 @@ class Connection:
         data = memoryview(b"".join(self._output))
         self._output.clear()
         try:
-            with contextlib.suppress(
-                trio.TooSlowError, trio.BrokenResourceError, trio.ClosedResourceError
-            ):
+            with trio.move_on_after(self._limits.write) as writing:
                 while data:
-                    with trio.fail_after(self._limits.write):
-                        await self._stream.send_all(data[:CHUNK])
-                    data = data[CHUNK:]
+                    await self._stream.send_all(data[:CHUNK])
+                    if data := data[CHUNK:]:
+                        writing.relative_deadline = self._limits.write
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            pass
         finally:
             self._writing.release()
             if data:  # nothing can follow half a message
