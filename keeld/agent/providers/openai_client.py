@@ -1,0 +1,226 @@
+"""The chat completions API, as OpenAI and the many servers that imitate it speak it."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import httpx2
+import msgspec
+import openai
+from msgspec import Struct
+
+from keeld.agent.providers.call import Prompt, ProviderError
+from keeld.agent.providers.draft import CallDraft, Draft, Pieces, TokenCount, storable
+from keeld.agent.providers.openai_request import render
+from keeld.agent.providers.rendering import Json
+from keeld.agent.providers.streaming import NO_KEY, USER_AGENT, StreamingClient
+from keeld.config.schema import Provider
+from keeld.events import Block, Partial, Text, Thinking, Usage
+
+_STOP_REASONS = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_GAVE_UP = frozenset({"error", "abort", "insufficient_system_resource"})
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | Json | None = None
+
+
+class _CallDelta(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    extra_content: Json | None = None  # Gemini's thought signature
+
+
+class _Delta(Struct):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[Json] | None = None  # OpenRouter's signed and encrypted reasoning
+    extra_content: Json | None = None
+    tool_calls: list[_CallDelta] | None = None
+
+
+class _Choice(Struct):
+    index: int | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Details(Struct):
+    cached_tokens: TokenCount = None
+    cache_write_tokens: TokenCount = None
+    reasoning_tokens: TokenCount = None
+
+
+class _Usage(Struct):
+    prompt_tokens: TokenCount = None
+    completion_tokens: TokenCount = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+
+
+class _ChatDraft(Draft):
+    def __init__(self, emit: Callable[[Partial], None]) -> None:
+        super().__init__(emit)
+        self._text = Pieces(self, "assistant.delta")
+        self._thinking = Pieces(self, "thinking.delta")
+        self._thinking_field: str | None = None
+        self._extra: Json = {}
+        self._refused = False
+        self._calls: list[CallDraft] = []
+        self._call_at: dict[int | None, CallDraft] = {}
+
+    def feed(self, frame: Any) -> None:
+        chunk = msgspec.convert(frame, _Chunk)
+        for choice in chunk.choices or ():
+            if choice.index:
+                continue  # an alternative that `n` in extra_body asked for
+            if choice.delta:
+                self._add(choice.delta)
+            if reason := choice.finish_reason:
+                if reason in _GAVE_UP:
+                    raise ProviderError(f"the server gave up the reply: {reason}", transient=True)
+                self.stop_reason = "refusal" if self._refused else _STOP_REASONS.get(reason, "stop")
+        # Servers that report usage more than once report running totals.
+        if (usage := chunk.usage) and (usage.prompt_tokens or usage.completion_tokens):
+            prompt = usage.prompt_tokens_details or _Details()
+            completion = usage.completion_tokens_details or _Details()
+            self.usage = Usage(
+                usage.prompt_tokens or self.usage.input_tokens,
+                usage.completion_tokens or self.usage.output_tokens,
+                prompt.cached_tokens or self.usage.cache_read_tokens,
+                prompt.cache_write_tokens or self.usage.cache_write_tokens,
+                completion.reasoning_tokens or self.usage.reasoning_tokens,
+            )
+
+    def blocks(self) -> Iterator[Block | None]:
+        kept = {"field": self._thinking_field, "extra": self._extra}
+        if kept := {key: value for key, value in kept.items() if value}:
+            yield Thinking(self._thinking.finish(), kept)
+        if text := self._text.finish():
+            yield Text(text)
+        for call in self._calls:
+            yield call.finish()
+
+    def _add(self, delta: _Delta) -> None:
+        # Some servers send the same thought under both names.
+        if thought := delta.reasoning_content or delta.reasoning:
+            self._thinking_field = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._thinking.add(thought)
+        for detail in delta.reasoning_details or ():
+            self._add_detail(storable(detail))
+        if delta.extra_content:
+            self._extra["extra_content"] = self._counted(delta.extra_content)
+        self._text.add(delta.content)
+        if delta.refusal:
+            self._refused = True
+            self._text.add(delta.refusal)
+        for call in delta.tool_calls or ():
+            self._add_to_call(call)
+
+    def _counted(self, extra: Json) -> Any:
+        self.grow(len(json.dumps(extra)))
+        return storable(extra)
+
+    def _add_detail(self, detail: Json) -> None:
+        """A detail's text streams in fragments, and its signature is for the whole."""
+        details = self._extra.setdefault("reasoning_details", [])
+        last = details[-1] if details else {}
+        field = "summary" if detail.get("type") == "reasoning.summary" else "text"
+        if (
+            isinstance(last.get(field), str)
+            and not last.get("signature")
+            and all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        ):
+            more = str(detail.pop(field, None) or "")
+            news = {key: value for key, value in detail.items() if value and value != last.get(key)}
+            self.grow(len(more))
+            last |= {field: last[field] + more} | (self._counted(news) if news else {})
+        else:
+            details.append(self._counted(detail))
+
+    def _add_to_call(self, delta: _CallDelta) -> None:
+        function = delta.function or _Function()
+        piece = function.arguments
+        if isinstance(piece, dict):
+            piece = json.dumps(piece)
+        call = self._call_at.get(delta.index)
+        if delta.index is None and not function.name:
+            named = (each for each in reversed(self._calls) if delta.id in (None, each.issued_id))
+            call = next(named, call)
+        if call is None or _starts_another(call, delta.id, function.name, piece):
+            call = CallDraft(self, delta.id or "", function.name or "")
+            self._calls.append(call)
+        self._call_at[delta.index] = call
+        call.issued_id = call.issued_id or delta.id or ""
+        if function.name and not call.name:
+            self.grow(len(function.name))
+            call.name = function.name
+        call.arguments.add(piece)
+        if delta.extra_content:
+            call.extra["extra_content"] = self._counted(delta.extra_content)
+
+
+def _starts_another(call: CallDraft, id: str | None, name: str | None, piece: str | None) -> bool:
+    """Whether a delta at the index of `call` is a new call. Servers reuse and omit indexes and ids.
+
+    Some also repeat the id and name with every piece, so a repeat alone proves nothing.
+    """
+    if not name or not call.name:
+        return False
+    if name != call.name or (id and call.issued_id and id != call.issued_id):
+        return True
+    if piece and not piece.lstrip().startswith("{"):
+        return False
+    if not piece and id:
+        return False
+    return call.has_whole_arguments() or not (piece or call.arguments.so_far())
+
+
+class _Sdk(openai.AsyncOpenAI):
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        """Without the organization, project and custom headers of the environment."""
+        return {"Content-Type": "application/json", "User-Agent": USER_AGENT}
+
+
+class OpenAIClient(StreamingClient):
+    connection_error = openai.APIConnectionError
+
+    def __init__(self, settings: Provider, base_url: str) -> None:
+        super().__init__(settings, base_url)
+        self._sdk = _Sdk(
+            api_key=self.key or NO_KEY,
+            admin_api_key="",
+            base_url=self.url,
+            http_client=self.http,
+            timeout=self.timeout,
+            max_retries=0,
+        )
+
+    def render(self, prompt: Prompt) -> Json:
+        return render(prompt, self.settings)
+
+    def draft(self, emit: Callable[[Partial], None]) -> Draft:
+        return _ChatDraft(emit)
+
+    async def post(self, body: bytes) -> httpx2.Response:
+        try:
+            return await self._sdk.post(
+                "/chat/completions",
+                cast_to=httpx2.Response,
+                content=body,
+                options={} if self.key else {"headers": {"Authorization": openai.omit}},
+                stream=True,
+                stream_cls=None,
+            )
+        except openai.APIStatusError as error:
+            return error.response

@@ -1,0 +1,142 @@
+"""One streamed call over HTTP, in either dialect.
+
+The SDK authenticates and sends. Bodies go in as bytes and frames come out as plain JSON, because
+its typed layer costs more CPU than all the rest of a call, and trusts servers to fit its types.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from importlib import import_module
+from typing import ClassVar
+
+import httpx2
+import msgspec
+import trio
+
+from keeld.agent.providers import failures
+from keeld.agent.providers.call import Completion, Prompt, ProviderError
+from keeld.agent.providers.draft import MAX_REPLY_CHARS, Draft
+from keeld.agent.providers.rendering import Json
+from keeld.config.schema import Provider
+from keeld.events import Partial
+
+# The first request would import these, on the event loop. This module is imported in a thread.
+for _module in ("anyio._backends._trio", "httpcore2._backends.trio", "encodings.idna"):
+    import_module(_module)
+
+# An SDK that is given no key looks for one in the environment. This one is never sent.
+NO_KEY = "none"
+USER_AGENT = "keeld"
+
+_CONNECT_TIMEOUT = 10.0
+_LINGER = 2.0  # from the finish reason to the usage and the end of the response
+# The pool polls every idle connection twice a call.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
+
+
+class StreamingClient(ABC):
+    connection_error: ClassVar[type[Exception]]  # the SDK's
+
+    def __init__(self, settings: Provider, base_url: str) -> None:
+        self.settings = settings
+        self.key = settings.api_key.value if settings.api_key else ""
+        if not (self.key.isascii() and self.key.isprintable()) or self.key != self.key.strip():
+            problem = "api_key holds a line break, outer spaces or characters beyond ASCII"
+            raise ProviderError(f"{problem}; copy it again", transient=False)
+        try:
+            self.url = httpx2.URL(base_url)
+            if (self.url.port or 0) > 65535:
+                raise httpx2.InvalidURL("the highest port is 65535")
+        except httpx2.InvalidURL as error:
+            raise ProviderError(f"base_url {base_url}: {error}", transient=False) from None
+        self.timeout = httpx2.Timeout(None, connect=_CONNECT_TIMEOUT)
+        self.http = httpx2.AsyncClient(limits=_LIMITS, timeout=self.timeout)
+
+    @abstractmethod
+    def render(self, prompt: Prompt) -> Json: ...
+
+    @abstractmethod
+    def draft(self, emit: Callable[[Partial], None]) -> Draft: ...
+
+    @abstractmethod
+    async def post(self, body: bytes) -> httpx2.Response:
+        """The response, whatever its status. Only the body of a failure has been read."""
+
+    async def complete(self, prompt: Prompt, emit: Callable[[Partial], None]) -> Completion:
+        draft = self.draft(emit)
+        try:
+            await self._stream(msgspec.json.encode(self.render(prompt)), draft)
+            return draft.completion()
+        except ProviderError as error:
+            raise failures.presentable(error, self.settings.api_key) from None
+
+    async def aclose(self) -> None:
+        await self.http.aclose()
+
+    async def _stream(self, body: bytes, draft: Draft) -> None:
+        with trio.move_on_after(self.settings.idle_timeout_ms / 1000) as patience:
+            try:
+                response = await self.post(body)
+                try:
+                    if not response.is_success:
+                        raise failures.from_response(
+                            response.status_code, response.headers, response.text
+                        )
+                    await self._read(response, draft, patience)
+                finally:
+                    with trio.move_on_after(_LINGER, shield=True):
+                        await response.aclose()
+            except httpx2.SSEError as error:
+                message = f"{self.url} does not answer like a model server: {error}"
+                raise ProviderError(message, transient=False) from None
+            except (self.connection_error, httpx2.RequestError, OSError) as error:
+                if draft.stop_reason is None:
+                    message = f"the connection to {self.url} failed: {_root_cause(error)}"
+                    raise ProviderError(message, transient=True) from None
+        if patience.cancelled_caught and draft.stop_reason is None:
+            message = f"the model made no progress for {self.settings.idle_timeout_ms} ms"
+            raise ProviderError(f"{message} (idle_timeout_ms)", transient=True)
+
+    async def _read(
+        self, response: httpx2.Response, draft: Draft, patience: trio.CancelScope
+    ) -> None:
+        idle = self.settings.idle_timeout_ms / 1000
+        failure = None
+        # Never leave this loop early. Only its end frees the connection for another call, and
+        # only a cancellation unwinds the async generators beneath it.
+        try:
+            async for event in httpx2.EventSource(response, max_event_size=2 * MAX_REPLY_CHARS):
+                if failure:
+                    continue
+                before = draft.size, draft.stop_reason
+                try:
+                    _feed(draft, event)
+                except ProviderError as error:
+                    failure = error
+                    patience.cancel()
+                if (draft.size, draft.stop_reason) != before:
+                    patience.relative_deadline = min(idle, _LINGER) if draft.stop_reason else idle
+        finally:
+            if failure:
+                raise failure
+
+
+def _feed(draft: Draft, event: httpx2.ServerSentEvent) -> None:
+    if event.event == "ping" or event.data in ("", "[DONE]"):
+        return
+    try:
+        frame = json.loads(event.data)
+        if event.event == "error" or (isinstance(frame, dict) and frame.get("error")):
+            raise failures.from_frame(frame, midway=draft.size > 0)
+        draft.feed(frame)
+    except (ValueError, RecursionError) as error:
+        message = f"the stream holds an unreadable frame ({error}): {event.data}"
+        raise ProviderError(message, transient=True) from None
+
+
+def _root_cause(error: BaseException) -> str:
+    """The wrappers say little more than "Connection error"."""
+    while cause := error.exceptions[0] if isinstance(error, ExceptionGroup) else error.__cause__:
+        error = cause
+    return str(error) or type(error).__name__

@@ -1,0 +1,6 @@
+"""A model server for tests, on real HTTP, that rejects what the real APIs reject."""
+
+from tests.support.mock_model.replies import Break, Call, Fail, Frames, Gate, KeepAlive, Say
+from tests.support.mock_model.server import MockModel, Request
+
+__all__ = ["Break", "Call", "Fail", "Frames", "Gate", "KeepAlive", "MockModel", "Request", "Say"]
