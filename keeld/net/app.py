@@ -56,6 +56,8 @@ class _Exchange(TrioASGIHTTPConnection):
             answer = self._explain(error)
             if not self._head_sent:
                 await self._send_whole(answer)
+        finally:
+            del self._request  # it points back at us, and a cycle would wait for the collector
 
     def _match(self) -> Route[Any, Any]:
         request = self._request
