@@ -1,0 +1,1 @@
+"""The commands of `keelctl`, and what they share."""

@@ -1,0 +1,129 @@
+"""How a conversation looks: in a pipe, and in a terminal."""
+
+import sys
+import termios
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from keeld.cli.ctl.text import inert
+from keeld.events import Partial
+
+PROMPT = "> "
+
+
+class Plain:
+    """Committed replies go to standard output, and all else to standard error."""
+
+    shows_partials = False
+
+    def __init__(self) -> None:
+        self._status = ""
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """While a run is awaited."""
+        try:
+            yield
+        finally:
+            self._status = ""
+
+    def status(self, text: str) -> None:
+        """Why the wait is longer than usual."""
+        if text != self._status:
+            self._status = text
+            self.note(text)
+
+    def partial(self, partial: Partial) -> None:
+        pass
+
+    def question(self, text: str) -> None:
+        self.note(PROMPT + text)
+
+    def reply(self, text: str) -> None:
+        if text:
+            click.echo(inert(text))
+
+    def note(self, text: str) -> None:
+        click.echo(inert(text), err=True)
+
+    def error(self, text: str) -> None:
+        self.note(text)
+
+
+class Terminal(Plain):
+    """The reply in the making is a draft at the bottom, which the committed one replaces.
+
+    The draft never outgrows the window, since what has scrolled away cannot be taken back.
+    """
+
+    shows_partials = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(markup=False, emoji=False, highlight=False)
+        self._spinner = Spinner("dots", style="dim")
+        self._draft = ""
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        live = Live(self, console=self._console, transient=True, refresh_per_second=20)
+        try:
+            with _typing_hidden(), live:
+                yield
+        finally:
+            self._draft = self._status = ""
+
+    def status(self, text: str) -> None:
+        self._status = text
+
+    def partial(self, partial: Partial) -> None:
+        self._status = "thinking" if partial.type == "thinking.delta" else ""
+        if partial.type == "reset":
+            self._draft = ""
+        elif partial.type == "assistant.delta":
+            self._draft += inert(partial.delta)
+
+    def question(self, text: str) -> None:
+        self._print(PROMPT + text)
+
+    def reply(self, text: str) -> None:
+        self._draft = self._status = ""
+        if text:
+            self._print(text.rstrip("\n") + "\n")
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(inert(text), "dim"), soft_wrap=True)
+
+    def error(self, text: str) -> None:
+        self._print(text + "\n", "red")
+
+    def _print(self, text: str, style: str = "") -> None:
+        self._console.print(Text(inert(text), style))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rows = max(1, console.height - 3)
+        if tail := self._draft.split("\n")[-rows:] if self._draft else None:
+            yield from Text("\n".join(tail)).wrap(console, options.max_width)[-rows:]
+        if self._status or not tail:
+            self._spinner.update(text=Text(inert(self._status) or " ", "dim"))
+            yield self._spinner
+
+
+@contextmanager
+def _typing_hidden() -> Iterator[None]:
+    """An echoed key would move the cursor from under the draft. The keys wait for the prompt."""
+    terminal = sys.stdout.fileno()
+    before = termios.tcgetattr(terminal)
+    termios.tcsetattr(
+        terminal, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+    )
+    try:
+        yield
+    finally:
+        termios.tcsetattr(terminal, termios.TCSANOW, before)

@@ -1,0 +1,20 @@
+"""The `keelctl` command. Each command or group is a module of `ctl`, and a line here."""
+
+import click
+
+from keeld import __version__
+from keeld.cli.ctl.chat import chat
+from keeld.cli.ctl.connection import connection_options
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="keelctl")
+@connection_options
+def main() -> None:
+    """Talk to keeld over HTTP. Beside a running `keeld dev`, no options are needed."""
+
+
+main.add_command(chat)
+
+if __name__ == "__main__":
+    main(prog_name="keelctl")

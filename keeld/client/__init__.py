@@ -1,0 +1,38 @@
+"""keeld's API from Python. See docs/client.md.
+
+Replies are the types of `keeld.wire`, and payloads those of `keeld.events`.
+"""
+
+from keeld.client._drivers import AsyncDriver, AsyncStream, Driver, Stream
+from keeld.client._errors import ApiError, BadReply, KeelError, Unreachable
+from keeld.client._routes import Id, Routes, TenantConfig, subscription
+from keeld.client._subscription import StreamEvent
+
+__all__ = [
+    "ApiError",
+    "AsyncClient",
+    "AsyncStream",
+    "BadReply",
+    "Client",
+    "KeelError",
+    "Stream",
+    "StreamEvent",
+    "TenantConfig",
+    "Unreachable",
+]
+
+
+class Client(Routes, Driver):
+    """A blocking client. Threads may share one."""
+
+    def stream(self, session: Id, after: int = 0, partials: bool = False) -> Stream:
+        """Every event past `after`, once and in order, whatever happens to the connection."""
+        return Stream(self._http, subscription(self, session, after, partials))
+
+
+class AsyncClient(Routes, AsyncDriver):
+    """The same client for asyncio and trio. Tasks of one event loop may share one."""
+
+    def stream(self, session: Id, after: int = 0, partials: bool = False) -> AsyncStream:
+        """Every event past `after`, once and in order, whatever happens to the connection."""
+        return AsyncStream(self._http, subscription(self, session, after, partials))
