@@ -17,7 +17,6 @@ from keeld.agent.providers.streaming import NO_KEY, USER_AGENT, StreamingClient
 from keeld.config.schema import Provider
 from keeld.events import Block, Partial, Text, Thinking, Usage
 
-_API_VERSION = "2023-06-01"
 _STOP_REASONS = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -142,25 +141,13 @@ class _MessageDraft(Draft):
         )
 
 
-class _Sdk(anthropic.AsyncAnthropic):
-    @property
-    def default_headers(self) -> dict[str, str | anthropic.Omit]:
-        """Without the custom headers of the environment."""
-        return {
-            "Content-Type": "application/json",
-            "User-Agent": USER_AGENT,
-            "anthropic-version": _API_VERSION,
-            **self.auth_headers,
-        }
-
-
 class AnthropicClient(StreamingClient):
     connection_error = anthropic.APIConnectionError
 
     def __init__(self, settings: Provider, base_url: str) -> None:
         # The SDK adds /v1, which people are used to writing for the other kind of provider.
         super().__init__(settings, base_url.rstrip("/").removesuffix("/v1"))
-        self._sdk = _Sdk(
+        self._sdk = anthropic.AsyncAnthropic(
             api_key=self.key or NO_KEY,
             base_url=self.url,
             http_client=self.http,
@@ -168,6 +155,8 @@ class AnthropicClient(StreamingClient):
             max_retries=0,
             open_telemetry=False,
         )
+        # No option turns off ANTHROPIC_CUSTOM_HEADERS, which can even replace the key.
+        self._sdk._custom_headers = {"User-Agent": USER_AGENT}
 
     def render(self, prompt: Prompt) -> Json:
         return render(prompt, self.settings)

@@ -59,7 +59,7 @@ def _tool(spec: ToolSpec) -> Json:
 def _messages(prompt: Prompt) -> list[Json]:
     messages = [] if is_blank(prompt.system) else [{"role": "system", "content": prompt.system}]
     ids = CallIds(_CALL_ID)
-    # Many chat templates insist that roles alternate, so user turns in a row become one.
+    # Many chat templates insist that roles alternate, so turns of one role become one.
     unsent: list[Text | Image] = []
     for message in prompt.messages:
         if isinstance(message, UserTurn):
@@ -69,6 +69,9 @@ def _messages(prompt: Prompt) -> list[Json]:
                 if unsent:
                     messages.append(_user(unsent))
                     unsent = []
+                elif messages[-1]["role"] == "assistant":
+                    texts = (messages.pop()["content"], reply["content"])
+                    reply["content"] = "\n\n".join(filter(None, texts))
                 messages.append(reply)
         else:
             call_id = ids[message.tool_call_id]

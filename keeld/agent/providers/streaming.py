@@ -1,7 +1,7 @@
 """One streamed call over HTTP, in either dialect.
 
 The SDK authenticates and sends. Bodies go in as bytes and frames come out as plain JSON, because
-its typed layer costs more CPU than all the rest of a call, and trusts servers to fit its types.
+its typed layer costs CPU for every message and token, and trusts servers to fit its types.
 """
 
 import json
@@ -136,7 +136,16 @@ def _feed(draft: Draft, event: httpx2.ServerSentEvent) -> None:
 
 
 def _root_cause(error: BaseException) -> str:
-    """The wrappers say little more than "Connection error"."""
-    while cause := error.exceptions[0] if isinstance(error, ExceptionGroup) else error.__cause__:
-        error = cause
-    return str(error) or type(error).__name__
+    """The innermost words, since the wrappers say little more than "Connection error"."""
+    words = type(error).__name__
+    link: BaseException | None = error
+    while isinstance(link, Exception):
+        words = str(link) or words
+        if isinstance(link, OSError) and link.errno:
+            break
+        link = link.exceptions[0] if isinstance(link, ExceptionGroup) else _cause(link)
+    return words
+
+
+def _cause(error: BaseException) -> BaseException | None:
+    return error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
