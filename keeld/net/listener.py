@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import trio
 from hypercorn.typing import ASGIFramework
 
+from keeld.metrics import counter, gauge
 from keeld.net.connection import Connection
 from keeld.net.limits import Limits
 
@@ -25,14 +26,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ListenerStatistics:
-    connections: int  # open now
-    active_requests: int
-    accepted: int  # this and the rest count from the start
-    requests: int
-    refused: int  # at the limit, with no idle connection to evict
-    evicted: int
-    refused_handshakes: int
-    failures: int  # bugs of ours, each of which cost one connection
+    connections: int = gauge("Open connections")
+    active_requests: int = gauge("Requests and streams in progress")
+    accepted: int = counter("Connections accepted")
+    requests: int = counter("Requests begun")
+    refused: int = counter("Connections refused at the limit, with no idle one to evict")
+    evicted: int = counter("Idle connections closed to make room")
+    refused_handshakes: int = counter("TLS handshakes refused")
+    failures: int = counter("Connections lost to a bug in keeld")
 
 
 class Listener:

@@ -11,6 +11,7 @@ from keeld.events import Event, Record, Selection, Sparse
 # Keys are stored and indexed as text, which can hold no NUL.
 Key = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$(?!\n)")]
 Seq = Annotated[int, Meta(ge=0, le=2**53)]
+Instant = Annotated[datetime, Meta(tz=True)]
 Metadata = Annotated[dict[Key, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
 RunStatus = Literal["pending", "running", "waiting", "done", "failed", "cancelled"]
 SessionStatus = Literal["idle", "pending", "running", "waiting", "done", "failed", "cancelled"]

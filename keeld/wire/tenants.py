@@ -1,16 +1,14 @@
 """Tenants, their documents and their usage."""
 
-from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
 from msgspec import Meta, field
 
 from keeld.events import Record, Sparse
-from keeld.wire.sessions import Body, Key
+from keeld.wire.sessions import Body, Instant, Key
 
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
-Instant = Annotated[datetime, Meta(tz=True)]
 
 
 class NewTenant(Body, frozen=True):

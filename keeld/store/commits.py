@@ -1,0 +1,149 @@
+"""Group commit: every change to a session goes through here, a batch to a transaction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+import msgspec
+import trio
+from msgspec import Raw, Struct
+
+from keeld.errors import Busy
+from keeld.events import Event, Payload
+from keeld.store.batcher import Batcher
+from keeld.store.feed import Feed
+from keeld.store.model import Capacity, Claimant, Identity, Lease, Session, local_expiry
+from keeld.store.pool import Pool
+from keeld.store.statements import SQL
+
+# Past these, clients are turned away. Attempts never are: the run slots bound them.
+MAX_QUEUED_CHANGES = 1024
+MAX_QUEUED_BYTES = 32 << 20
+
+_encode = msgspec.json.Encoder().encode
+
+
+class _Grant(Struct):
+    epoch: int
+    run_id: UUID
+    attempt: int
+    deaths: int
+    cancelled: bool
+    revision: int
+    elapsed: float
+
+
+class Outcome(Struct):
+    """An op's answer; see `sql/code/`."""
+
+    status: str
+    sid: int = 0
+    seq: int = 0
+    appended: int = 0
+    at: datetime | None = None
+    run_id: UUID | None = None
+    lease: _Grant | None = None
+    # Filled in here:
+    events: list[Event] = []
+    expires: float = 0
+
+
+class _Answer(Struct):
+    outcomes: list[Outcome]
+    news: str
+
+
+_decode = msgspec.json.Decoder(_Answer).decode
+
+
+@dataclass(slots=True)
+class _Change:
+    order: tuple[int, int]
+    session: Session | None
+    arguments: dict[str, Any]
+    events: list[tuple[str, bytes]] = field(default_factory=list)
+
+
+class Commits:
+    def __init__(
+        self, pool: Pool, me: Identity, feed: Feed, on_news: Callable[[str], None]
+    ) -> None:
+        self._pool = pool
+        self._me = me
+        self._feed = feed
+        self._on_news = on_news
+        self.batcher = Batcher(self._commit, items=200, size=4 << 20)
+        self.claimant: Claimant | None = None
+
+    def admit(self) -> None:
+        """Refuse a client's change if too many are waiting already."""
+        if len(self.batcher) > MAX_QUEUED_CHANGES or self.batcher.queued_size > MAX_QUEUED_BYTES:
+            raise Busy("too many writes are waiting; try again shortly", retry_after=1)
+
+    async def apply(
+        self, op: str, subject: Session | UUID, events: Sequence[Payload] = (), **arguments: object
+    ) -> Outcome:
+        """Carry out `op` on a session, or on another row named by its id."""
+        encoded = [(payload.KIND, _encode(payload)) for payload in events]
+        arguments |= {"op": op, "events": [(kind, data.decode()) for kind, data in encoded]}
+        if isinstance(subject, Session):
+            arguments["sid"] = subject.sid
+            change = _Change((0, subject.sid), subject, arguments, encoded)
+        else:
+            change = _Change((1, subject.int), None, arguments)
+        return await self.batcher.submit(change, sum(len(data) for _, data in encoded))
+
+    async def _commit(self, changes: list[_Change]) -> list[Outcome]:
+        order = sorted(range(len(changes)), key=lambda index: changes[index].order)
+        capacity = self.claimant.capacity() if self.claimant else Capacity(0, 0, 0)
+        sent = trio.current_time()
+        [(text,)] = await self._pool.fetch(
+            SQL["apply"],
+            self._me.key,
+            self._me.name,
+            capacity.lease_ms,
+            capacity.slots,
+            capacity.room,
+            _encode([changes[index].arguments for index in order]).decode(),
+        )
+        answer = _decode(text)
+        outcomes = dict(zip(order, answer.outcomes, strict=True))
+        for index, outcome in outcomes.items():
+            outcome.expires = local_expiry(sent, capacity.lease_ms)
+            if session := changes[index].session:
+                self._deliver(session, changes[index].events, outcome)
+        self._on_news(answer.news)
+        return [outcomes[index] for index in range(len(changes))]
+
+    def _deliver(self, session: Session, sent: list[tuple[str, bytes]], outcome: Outcome) -> None:
+        if outcome.at and 0 < outcome.appended <= len(sent):
+            at = outcome.at.astimezone(UTC)
+            outcome.events = [
+                Event(seq, kind, Raw(payload), at, outcome.run_id)
+                for seq, (kind, payload) in enumerate(
+                    sent[: outcome.appended], outcome.seq - outcome.appended + 1
+                )
+            ]
+            self._feed.publish(session.sid, outcome.events)
+        if self.claimant is None:
+            return
+        if outcome.status == "queued":
+            self.claimant.note_queued()
+        if grant := outcome.lease:
+            self.claimant.adopt(
+                Lease(
+                    session=session,
+                    epoch=grant.epoch,
+                    run_id=grant.run_id,
+                    attempt=grant.attempt,
+                    deaths=grant.deaths,
+                    cancelled=grant.cancelled,
+                    revision=grant.revision,
+                    started=trio.current_time() - grant.elapsed,
+                    last_seq=outcome.seq,
+                    events=outcome.events,
+                    expires=outcome.expires,
+                )
+            )

@@ -1,0 +1,147 @@
+"""Claiming runs, writing under a lease, and keeping it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import trio
+
+from keeld.events import AssistantMessage, Payload, RunFinished
+from keeld.store.commits import Commits, Outcome
+from keeld.store.model import Identity, Lease, LeaseLost, RunCancelled, Session, local_expiry
+from keeld.store.pool import Pool
+from keeld.store.statements import SQL
+from keeld.wire.sessions import LoadoutView
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    event: RunFinished
+    loadout: LoadoutView
+    keep: bool  # claim the session's next run in the same commit
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    events: Sequence[Payload] = ()
+    finish: Finish | None = None
+    release: bool = False
+    despite_cancel: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    session: Session
+    waited: float  # since it was last offered
+    tenant_running: int
+
+
+@dataclass(frozen=True, slots=True)
+class Renewal:
+    cancelled: bool
+    renewed: bool  # False: its row was busy
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    freed: int  # runs taken back from their owners
+    pending: int
+    backlog: int  # pending runs, and those queued behind others
+    peers_claim: bool
+    present: frozenset[int]  # the nodes that hold their lock
+
+
+class Leases:
+    """`pool` is this class's own, so that no burst of requests can delay a renewal."""
+
+    def __init__(
+        self, pool: Pool, commits: Commits, me: Identity, on_news: Callable[[str], None]
+    ) -> None:
+        self._pool = pool
+        self._commits = commits
+        self._me = me
+        self._on_news = on_news
+
+    async def candidates(self, per_tenant: int) -> list[Candidate]:
+        """Each tenant's pending runs, oldest first."""
+        rows = await self._pool.fetch(SQL["candidates"], per_tenant)
+        return [Candidate(Session.of(row), row["waited"], row["running"]) for row in rows]
+
+    async def claim(self, session: Session) -> str:
+        """`claimed`, `taken` or `full`. The lease itself goes to the claimant."""
+        return (await self._commits.apply("claim", session)).status
+
+    async def write(self, lease: Lease, step: int, seen: int, write: Write) -> Outcome:
+        """Each write of an attempt has a higher `step`; sent again, it lands only once.
+
+        The status is `ended` if the lease is over. A finish is put off, and the events before it
+        are still written, if the run has a guide input past `seen`.
+        """
+        events = list(write.events)
+        arguments: dict[str, object] = {}
+        for event in events:
+            if isinstance(event, AssistantMessage):
+                usage = msgspec.structs.astuple(event.usage)
+                arguments["usage"] = (event.provider, event.model, *usage)
+        if finish := write.finish:
+            events.append(finish.event)
+            arguments["finish"] = {
+                "status": finish.event.status,
+                "error": (finish.event.error or "").replace("\0", ""),
+                "loadout": msgspec.json.encode(finish.loadout).decode(),
+                "keep": finish.keep,
+            }
+        if write.release:
+            arguments["release"] = True
+        outcome = await self._commits.apply(
+            "write",
+            lease.session,
+            events,
+            epoch=lease.epoch,
+            step=step,
+            seen=seen,
+            despite_cancel=write.despite_cancel,
+            **arguments,
+        )
+        if outcome.status == "fenced":
+            raise LeaseLost
+        if outcome.status == "cancelled":
+            raise RunCancelled
+        if outcome.status == "written":
+            lease.expires = max(lease.expires, outcome.expires)
+        return outcome
+
+    async def renew(self, leases: Collection[Lease], lease_ms: int) -> dict[int, Renewal]:
+        """By sid, for the leases that still hold. Moves their `expires`."""
+        by_sid = {lease.session.sid: lease for lease in leases}
+        sent = trio.current_time()
+        rows = await self._pool.fetch(
+            SQL["renew"],
+            list(by_sid),
+            [lease.epoch for lease in by_sid.values()],
+            lease_ms,
+            timeout=max(lease_ms / 4000, 1),
+        )
+        for sid, _, renewed in rows:
+            if renewed:
+                by_sid[sid].expires = local_expiry(sent, lease_ms)
+        return {sid: Renewal(cancelled, renewed) for sid, cancelled, renewed in rows}
+
+    async def renew_in_turn(self, lease: Lease) -> None:
+        """Renew a lease whose row is busy, by queueing for the row as any write does."""
+        outcome = await self._commits.apply(
+            "write", lease.session, epoch=lease.epoch, despite_cancel=True
+        )
+        if outcome.status == "written":
+            lease.expires = max(lease.expires, outcome.expires)
+
+    async def survey(self, *, claiming: bool, settled: bool, dead: Collection[int] = ()) -> Survey:
+        me = self._me
+        [(freed, pending, backlog, peers_claim, present, news)] = await self._pool.fetch(
+            SQL["survey"], me.key, me.name, me.home, claiming, settled, list(dead)
+        )
+        self._on_news(news)
+        return Survey(freed, pending, backlog, peers_claim, frozenset(present))
+
+    async def leave(self) -> None:
+        await self._pool.fetch(SQL["leave"], self._me.key)

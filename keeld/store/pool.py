@@ -1,0 +1,142 @@
+"""asyncpg connections for trio code.
+
+A unit of work is one asyncio task, which owns its connection until it ends. A caller that is
+cancelled just stops waiting: cancelling a query would hang on a connection that has gone silent.
+The way to end one is to terminate its connection, which `watch` does at the deadline.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import asyncpg
+import trio
+import trio_asyncio
+
+from keeld.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+if TYPE_CHECKING:
+    Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
+else:
+    Connection = asyncpg.Connection
+Row = asyncpg.Record
+T = TypeVar("T")
+
+_OUTAGES = (
+    OSError,
+    asyncpg.InternalClientError,  # what a query on a half-closed connection raises
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.ReadOnlySQLTransactionError,
+)
+
+
+class Outage(Unavailable):
+    """PostgreSQL did not answer. A write that ends so may or may not have committed."""
+
+    def __init__(self) -> None:
+        super().__init__("the database is unavailable; try again shortly", retry_after=1)
+
+
+@asynccontextmanager
+async def open_bridge() -> AsyncIterator[None]:
+    """The asyncio loop that asyncpg runs on. Open it once, outside everything else."""
+
+    def survive(_loop: object, context: dict[str, Any]) -> None:
+        log.error("asyncio: %s", context["message"], exc_info=context.get("exception"))
+
+    async with trio_asyncio.open_loop() as loop:
+        loop.set_exception_handler(survive)  # the default one ends the loop
+        yield
+
+
+class _Unit:
+    def __init__(self, deadline: float, connection: Connection | None) -> None:
+        self.deadline = deadline
+        self.connection = connection
+        self.done = trio.Event()
+
+
+class Pool:
+    def __init__(self, url: str, size: int, timeout: float) -> None:
+        self._url = url
+        self._timeout = timeout
+        self._slots = trio.Semaphore(size)
+        self._idle: list[Connection] = []
+        self._busy: dict[_Unit, asyncio.Task[Any]] = {}
+
+    async def fetch(self, sql: str, *args: object, timeout: float | None = None) -> list[Row]:
+        return await self.run(lambda connection: connection.fetch(sql, *args), timeout)
+
+    async def run(
+        self, work: Callable[[Connection], Awaitable[T]], timeout: float | None = None
+    ) -> T:
+        """Run asyncio-flavoured `work`. Raises `Outage`, caused by the reason for it."""
+        timeout = timeout or self._timeout
+        try:
+            self._slots.acquire_nowait()
+        except trio.WouldBlock:
+            with trio.move_on_after(timeout) as waiting:
+                await self._slots.acquire()
+            if waiting.cancelled_caught:
+                raise Outage from TimeoutError("no connection came free")
+        unit = _Unit(trio.current_time() + timeout, self._idle.pop() if self._idle else None)
+        task = self._busy[unit] = trio_asyncio.current_loop.get().create_task(
+            self._perform(unit, work)
+        )
+        await unit.done.wait()
+        result: T | Exception = task.result()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    async def _perform(
+        self, unit: _Unit, work: Callable[[Connection], Awaitable[T]]
+    ) -> T | Exception:
+        try:
+            if unit.connection is None or unit.connection.is_closed():
+                unit.connection = None
+                unit.connection = await asyncpg.connect(
+                    self._url, timeout=self._timeout, server_settings={"application_name": "keeld"}
+                )
+            return await work(unit.connection)
+        except Exception as error:
+            if unit.connection and not unit.connection.is_closed():
+                if not isinstance(error, _OUTAGES):
+                    return error
+                unit.connection.terminate()
+            self._close_idle()  # they lead to the same server
+            outage = Outage()
+            outage.__cause__ = error
+            return outage
+        finally:
+            if unit.connection and not unit.connection.is_closed():
+                self._idle.append(unit.connection)
+            del self._busy[unit]
+            self._slots.release()
+            unit.done.set()
+
+    async def watch(self) -> None:
+        """Enforce deadlines, and close every connection when cancelled."""
+        try:
+            while True:
+                await trio.sleep(min(0.25, self._timeout / 4))
+                for unit in self._busy:
+                    if unit.connection and unit.deadline < trio.current_time():
+                        unit.connection.terminate()
+        finally:
+            self._close_idle()
+            for unit, task in self._busy.items():
+                if unit.connection:
+                    unit.connection.terminate()
+                else:
+                    task.cancel()
+
+    def _close_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().terminate()

@@ -1,0 +1,197 @@
+"""Sessions, and what clients ask of them: input, a run, a cancel."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from uuid import UUID
+
+import msgspec
+from cachetools import LRUCache
+
+from keeld.errors import Busy, Conflict, NotFound
+from keeld.events import UserMessage
+from keeld.store import cursors
+from keeld.store.commits import Commits, Outcome
+from keeld.store.logs import Logs
+from keeld.store.model import NoSuchSession, Session
+from keeld.store.pool import Pool, Row
+from keeld.store.statements import SQL
+from keeld.wire.sessions import (
+    Instant,
+    LoadoutView,
+    RunView,
+    Seq,
+    SessionFilter,
+    SessionPage,
+    SessionView,
+)
+
+MAX_QUEUED_RUNS = 1000  # in one session
+TITLE_LENGTH = 60
+
+_NEWEST = (datetime(9999, 1, 1, tzinfo=UTC), 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a new run should go: to this node at once, to a named node, or to whichever asks."""
+
+    claim: bool = False
+    target: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    created: bool
+    seq: int
+    run_id: UUID
+
+
+class Sessions:
+    def __init__(self, pool: Pool, commits: Commits, logs: Logs) -> None:
+        self._pool = pool
+        self._commits = commits
+        self._logs = logs
+        self._by_id = LRUCache[tuple[UUID, UUID], Session](20_000)
+        self._by_sid = LRUCache[int, Session](20_000)
+
+    async def create(
+        self, tenant: UUID, id: UUID, agent: str, user: str | None, metadata: dict[str, str]
+    ) -> Session:
+        """If the id is taken, that session is returned as it is."""
+        self._commits.admit()
+        outcome = await self._commits.apply(
+            "create",
+            id,
+            tenant=tenant,
+            id=id,
+            agent=agent,
+            user=user,
+            metadata=msgspec.json.encode(metadata).decode(),
+        )
+        if outcome.status == "repeat":
+            return self._remember(Session.of(await self._row("find_session", tenant, id)))
+        return self._remember(Session(outcome.sid, tenant, id, agent, user, metadata))
+
+    async def find(self, tenant: UUID, id: UUID) -> Session:
+        return self._by_id.get((tenant, id)) or self._remember(
+            Session.of(await self._row("find_session", tenant, id))
+        )
+
+    async def by_sid(self, sid: int) -> Session:
+        return self._by_sid.get(sid) or self._remember(
+            Session.of(await self._row("session_by_sid", sid))
+        )
+
+    def _remember(self, session: Session) -> Session:
+        self._by_id[session.tenant, session.id] = self._by_sid[session.sid] = session
+        return session
+
+    async def _row(self, query: str, *key: object) -> Row:
+        if rows := await self._pool.fetch(SQL[query], *key):
+            return rows[0]
+        raise NoSuchSession
+
+    async def submit(
+        self,
+        session: Session,
+        message: UserMessage | None,
+        placement: Placement,
+        *,
+        may_repeat: bool = True,
+    ) -> Receipt:
+        """Commit an input and queue its run; with no message, only the run.
+
+        A request id that was just generated need not be looked for: pass `may_repeat=False`.
+        """
+        self._commits.admit()
+        outcome = await self._commits.apply(
+            "input",
+            session,
+            [message] if message else [],
+            request_id=message.request_id if message else None,
+            may_repeat=may_repeat,
+            guide=bool(message and message.delivery == "guide"),
+            title=_title(message.text) if message else "",
+            claim=placement.claim,
+            target=placement.target,
+            queue_limit=MAX_QUEUED_RUNS,
+        )
+        if outcome.status == "full":
+            raise Busy("the run queue is full; try again shortly", retry_after=1)
+        if outcome.run_id is None:
+            raise NoSuchSession
+        if outcome.status == "repeat" and message:
+            [earlier] = (await self._logs.read(session.sid, outcome.seq - 1, 1)).events
+            if earlier.decode() != message:
+                raise Conflict(
+                    f"this requestId belongs to another input (seq {outcome.seq}); use a new one"
+                )
+        return Receipt(outcome.status != "repeat", outcome.seq, outcome.run_id)
+
+    async def cancel(self, session: Session) -> Outcome:
+        """The outcome's status is the run's: `running` if there was something to cancel."""
+        outcome = await self._commits.apply("cancel", session)
+        if outcome.status == "missing":
+            raise NoSuchSession
+        return outcome
+
+    async def view(self, tenant: UUID, id: UUID) -> SessionView:
+        return _view(await self._row("read_session", tenant, id))
+
+    async def page(self, tenant: UUID, wanted: SessionFilter) -> SessionPage:
+        start = cursors.decode(wanted.after, tuple[Instant, Seq]) if wanted.after else _NEWEST
+        columns = {"user_name": wanted.user, "agent": wanted.agent, "status": wanted.run_status}
+        given = {column: value for column, value in columns.items() if value is not None}
+        filters = "".join(f" AND {column} = ${n}" for n, column in enumerate(given, 5))
+        rows = await self._pool.fetch(
+            SQL["list_sessions"].format(filters=filters),
+            tenant,
+            *start,
+            wanted.limit + 1,
+            *given.values(),
+        )
+        more, rows = len(rows) > wanted.limit, rows[: wanted.limit]
+        cursor = cursors.encode(rows[-1]["updated_at"], rows[-1]["sid"]) if more else ""
+        return SessionPage([_view(row) for row in rows], more, cursor)
+
+    async def run(self, tenant: UUID, id: UUID) -> RunView:
+        row = await self._row("read_session", tenant, id)
+        if row["run_id"] is None:
+            raise NotFound("this session has had no run yet; post an input")
+        return RunView(
+            run_id=row["run_id"],
+            status=row["status"],
+            attempts=row["attempts"],
+            cursor_seq=row["cursor_seq"],
+            last_error=row["last_error"],
+            lease_until=row["lease_until"],
+            node=row["node"],
+        )
+
+    async def loadout(self, tenant: UUID, id: UUID) -> LoadoutView:
+        row = await self._row("read_session", tenant, id)
+        if row["loadout"] is None:
+            raise NotFound("no run of this session has finished yet")
+        return msgspec.json.decode(row["loadout"], type=LoadoutView)
+
+
+def _title(text: str) -> str:
+    start = text.lstrip()[: 4 * TITLE_LENGTH].replace("\0", " ")
+    return " ".join(start.split())[:TITLE_LENGTH]
+
+
+def _view(row: Row) -> SessionView:
+    session = Session.of(row)
+    return SessionView(
+        session_id=session.id,
+        created_at=row["created_at"],
+        updated_at=row["updated_at"],
+        last_seq=row["last_seq"],
+        run_status=row["status"],
+        last_message_at=row["last_message_at"],
+        title=row["title"],
+        agent=session.agent,
+        user=session.user,
+        metadata=session.metadata,
+        routing_key=session.routing_key,
+    )

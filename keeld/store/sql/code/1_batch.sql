@@ -1,0 +1,64 @@
+-- Group commit. A node sends all the changes that have queued up as one call of `apply`.
+--
+-- `code` stands for a schema named after the hash of these files. Each release installs its own,
+-- so nodes of two releases can share the tables while each runs the functions it was tested with.
+
+-- The node that sent the batch, and what it can take on.
+CREATE TYPE code.caller AS (
+    key   bigint,
+    name  text,
+    lease interval,
+    slots integer,  -- runs that it can still start
+    room  integer   -- runs that may still join the queue
+);
+
+-- Adds to the news of this transaction; see news.py for the vocabulary.
+CREATE FUNCTION code.announce(item text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('keeld.news', concat(current_setting('keeld.news', true), ' ', item), true);
+END $$;
+
+-- Returns the news, and sends them to the other nodes. NOTIFY takes a lock on the whole server
+-- until the commit is on disk, so there is one for each batch, and none for a node that is alone.
+CREATE FUNCTION code.spread(me bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    news text := coalesce(current_setting('keeld.news', true), '');
+BEGIN
+    IF news <> '' AND EXISTS (
+        SELECT FROM keeld.nodes WHERE key <> me AND seen_at > now() - interval '30 seconds'
+    ) THEN
+        PERFORM pg_notify('keeld', me || CASE WHEN length(news) < 7900 THEN news ELSE ' *' END);
+    END IF;
+    RETURN news;
+END $$;
+
+-- Change `x` is carried out by `op_x`. An op answers with a status, and raises only for a bug.
+-- The caller sorts the changes by session, so that two batches take their row locks in one order.
+--
+-- Plans are cached, and one made while a table was empty would go on scanning it as it grows.
+CREATE FUNCTION code.apply(
+    key bigint, name text, lease_ms integer, slots integer, room integer, changes jsonb
+) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    me       code.caller := (key, name, lease_ms * interval '1 ms', slots, room);
+    change   jsonb;
+    outcome  jsonb;
+    outcomes jsonb[] := '{}';
+BEGIN
+    FOR change IN SELECT jsonb_array_elements(changes) LOOP
+        -- The two ops of every turn are called directly, which saves planning the call.
+        CASE change->>'op'
+            WHEN 'input' THEN outcome := code.op_input(me, change);
+            WHEN 'write' THEN outcome := code.op_write(me, change);
+            ELSE EXECUTE format('SELECT code.%I($1, $2)', 'op_' || (change->>'op'))
+                INTO outcome USING me, change;
+        END CASE;
+        IF outcome->'lease' <> 'null' AND change->>'op' <> 'write' THEN
+            me.slots := me.slots - 1;
+        ELSIF outcome->>'status' = 'queued' THEN
+            me.room := me.room - 1;
+        END IF;
+        outcomes := outcomes || outcome;
+    END LOOP;
+    RETURN jsonb_build_object('outcomes', outcomes, 'news', code.spread(key));
+END $$;

@@ -1,0 +1,97 @@
+-- What clients ask of a session, through any node.
+
+CREATE FUNCTION code.op_create(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    made bigint;
+BEGIN
+    INSERT INTO keeld.sessions (tenant, id, agent, user_name, metadata)
+    VALUES ((op->>'tenant')::uuid, (op->>'id')::uuid, op->>'agent', op->>'user',
+            (op->>'metadata')::json)
+    ON CONFLICT (tenant, id) DO NOTHING
+    RETURNING sid INTO made;
+    RETURN CASE WHEN made IS NULL THEN '{"status": "repeat"}'
+                ELSE jsonb_build_object('status', 'created', 'sid', made) END;
+END $$;
+
+-- Commits an input, and claims its run at once if the caller asks and the session is at rest.
+-- With no events, this queues a run that has no input of its own.
+CREATE FUNCTION code.op_input(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    before  keeld.sessions := code.lock((op->>'sid')::bigint);
+    s       keeld.sessions := before;
+    run     uuid := gen_random_uuid();
+    status  text := 'queued';
+    earlier record;
+BEGIN
+    IF s.sid IS NULL THEN
+        RETURN '{"status": "missing"}';
+    END IF;
+    IF op->'may_repeat' THEN
+        SELECT seq, run_id INTO earlier FROM keeld.events
+        WHERE sid = s.sid AND request_id = op->>'request_id';
+        IF FOUND THEN
+            RETURN jsonb_build_object('status', 'repeat', 'seq', earlier.seq, 'run_id', earlier.run_id);
+        END IF;
+    END IF;
+
+    IF NOT code.is_active(s.status) THEN
+        s := code.begin_run(s, run);
+        IF (op->'claim')::boolean AND me.slots > 0 THEN
+            s := code.grant(s, me);
+            status := 'claimed';
+        ELSIF me.room > 0 THEN
+            s := code.offer(s, op->>'target');
+        ELSE
+            RETURN '{"status": "full"}';
+        END IF;
+    ELSIF op->'events' = '[]' THEN
+        RETURN jsonb_build_object('status', 'repeat', 'run_id', s.run_id);
+    ELSIF (op->'guide')::boolean AND s.doomed = 0 THEN
+        run := s.run_id;
+        s.guide_seq := s.last_seq + 1;
+        status := 'joined';
+    ELSIF me.room > 0 AND cardinality(s.queue) < (op->'queue_limit')::integer THEN
+        s.queue := s.queue || run;
+    ELSE
+        RETURN '{"status": "full"}';
+    END IF;
+
+    IF s.title = '' THEN
+        s.title := op->>'title';
+    END IF;
+    s := code.append(s, run, op->'events', op->>'request_id');
+    RETURN code.outcome(status, before, s, run);
+END $$;
+
+-- Dooms the current run and those queued behind it. Only an attempt ends a run, so where there is
+-- none the caller is given the lease. The outcome's run is the last of the doomed.
+CREATE FUNCTION code.op_cancel(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    before keeld.sessions := code.lock((op->>'sid')::bigint);
+    s      keeld.sessions := before;
+BEGIN
+    IF s.sid IS NULL OR NOT code.is_active(s.status) THEN
+        RETURN jsonb_build_object('status', coalesce(s.status, 'missing'));
+    END IF;
+    s.doomed := 1 + cardinality(s.queue);
+    IF s.status = 'running' AND s.lease_until > clock_timestamp() THEN
+        PERFORM code.announce(concat('c', s.sid, ':', s.epoch));
+    ELSE
+        s := code.grant(s, me);
+    END IF;
+    RETURN code.outcome('running', before, s, s.queue[cardinality(s.queue)]);
+END $$;
+
+CREATE FUNCTION code.op_configure(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    latest integer;
+BEGIN
+    UPDATE keeld.tenants SET document = (op->>'document')::json, revision = revision + 1
+    WHERE id = (op->>'tenant')::uuid
+    RETURNING revision INTO latest;
+    IF NOT FOUND THEN
+        RETURN '{"status": "missing"}';
+    END IF;
+    PERFORM code.announce(concat('t', op->>'tenant'));
+    RETURN jsonb_build_object('status', 'configured', 'seq', latest);
+END $$;

@@ -1,0 +1,142 @@
+-- What executors do: claim a run, write under its lease, and take back the leases of others.
+
+CREATE FUNCTION code.op_claim(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    before keeld.sessions := code.lock((op->>'sid')::bigint);
+BEGIN
+    IF before.status IS DISTINCT FROM 'pending' THEN
+        RETURN '{"status": "taken"}';
+    ELSIF me.slots <= 0 THEN
+        RETURN '{"status": "full"}';
+    END IF;
+    RETURN code.outcome('claimed', before, code.grant(before, me));
+END $$;
+
+-- Ends the current run and turns to the next, which the same node keeps if it asks to.
+CREATE FUNCTION code.settle(INOUT s keeld.sessions, me code.caller, finish jsonb)
+LANGUAGE plpgsql AS $$
+BEGIN
+    s.status := finish->>'status';
+    s.last_error := finish->>'error';
+    s.loadout := (finish->>'loadout')::json;
+    s.doomed := greatest(s.doomed - 1, 0);
+    s.owner := NULL;
+    s.lease_until := NULL;
+    IF s.queue <> '{}' THEN
+        s := code.begin_run(s, s.queue[1]);
+        s.queue := s.queue[2:];
+        s := CASE WHEN s.doomed > 0 OR (finish->'keep')::boolean THEN code.grant(s, me)
+                  ELSE code.offer(s) END;
+    END IF;
+END $$;
+
+-- The one way in which an attempt changes its session. It also renews the lease.
+CREATE FUNCTION code.op_write(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    before keeld.sessions := code.lock((op->>'sid')::bigint);
+    s      keeld.sessions := before;
+    step   integer := op->'step';
+    events jsonb := op->'events';
+    finish jsonb := op->'finish';
+    used   jsonb := op->'usage';
+BEGIN
+    IF s.status IS DISTINCT FROM 'running' OR s.epoch <> (op->'epoch')::bigint
+            OR s.lease_until <= clock_timestamp() THEN
+        RETURN '{"status": "fenced"}';
+    ELSIF step <= s.step THEN
+        PERFORM code.announce(concat('e', s.sid, ':', s.last_seq));
+        RETURN jsonb_build_object('status', 'repeat', 'seq', s.last_seq);
+    ELSIF s.doomed > 0 AND NOT (op->'despite_cancel')::boolean THEN
+        RETURN '{"status": "cancelled"}';
+    END IF;
+    s.step := coalesce(step, s.step);
+    s.lease_until := clock_timestamp() + me.lease;
+
+    -- With a guide input that the attempt has not seen, the run goes on.
+    IF s.guide_seq > (op->'seen')::bigint AND finish IS NOT NULL THEN
+        events := events - -1;
+        finish := NULL;
+    END IF;
+    IF jsonb_array_length(events) > 0 THEN
+        s := code.append(s, s.run_id, events);
+        s.cursor_seq := s.last_seq;
+        s.deaths := 0;
+    END IF;
+    IF used IS NOT NULL THEN
+        INSERT INTO keeld.usage
+            (tenant, session, at, provider, model, input, output, cache_read, cache_write, reasoning)
+        VALUES (s.tenant, s.id, s.updated_at, used->>0, used->>1, (used->2)::bigint,
+                (used->3)::bigint, (used->4)::bigint, (used->5)::bigint, (used->6)::bigint);
+    END IF;
+
+    IF finish IS NOT NULL THEN
+        RETURN code.outcome('ended', before, code.settle(s, me, finish));
+    ELSIF op ? 'release' THEN
+        RETURN code.outcome('ended', before, code.offer(s));
+    END IF;
+    RETURN code.outcome('written', before, s);
+END $$;
+
+CREATE VIEW code.connected AS
+SELECT (classid::bigint << 32) | objid::bigint AS key FROM pg_locks
+WHERE locktype = 'advisory' AND objsubid = 1
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- A node's periodic round: it says that it lives, frees the runs of owners that are gone, and
+-- learns how things stand.
+--
+-- A run is freed when its lease has expired, or when its owner is known to be dead: that is an
+-- earlier process of the caller's own state directory, or one of `dead`. An expiry counts as a
+-- death only if the caller is `settled`, that is, connected for so long that a living owner would
+-- have its lock back after an outage.
+CREATE FUNCTION code.survey(
+    me bigint, my_name text, my_home uuid, i_claim boolean, settled boolean, dead bigint[],
+    OUT freed integer, OUT pending integer, OUT backlog integer, OUT peers_claim boolean,
+    OUT present bigint[], OUT news text
+) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    s keeld.sessions;
+BEGIN
+    IF NOT EXISTS (
+        SELECT FROM keeld.nodes
+        WHERE key = me AND claiming = i_claim AND seen_at > now() - interval '3 seconds'
+    ) THEN
+        INSERT INTO keeld.nodes VALUES (me, my_name, my_home, i_claim, now())
+        ON CONFLICT (key) DO UPDATE SET claiming = i_claim, seen_at = now();
+    END IF;
+    present := ARRAY(SELECT key FROM keeld.nodes WHERE key IN (TABLE code.connected));
+    dead := ARRAY(
+        SELECT key FROM keeld.nodes
+        WHERE key <> me AND key <> ALL(present) AND (home = my_home OR key = ANY(dead))
+    );
+
+    freed := 0;
+    FOR s IN
+        SELECT * FROM keeld.sessions
+        WHERE status = 'running' AND (lease_until <= now() OR owner = ANY(dead))
+        FOR NO KEY UPDATE SKIP LOCKED
+    LOOP
+        IF s.owner = ANY(dead) OR (settled AND s.owner <> ALL(present)) THEN
+            s.deaths := s.deaths + 1;
+        END IF;
+        PERFORM code.save(code.offer(s));
+        freed := freed + 1;
+    END LOOP;
+
+    DELETE FROM keeld.nodes WHERE key IN (
+        SELECT key FROM keeld.nodes n
+        WHERE (key = ANY(dead) OR seen_at < now() - interval '1 hour')
+          AND NOT EXISTS (SELECT FROM keeld.sessions WHERE status = 'running' AND owner = n.key)
+        FOR UPDATE SKIP LOCKED
+    );
+
+    SELECT count(*), count(*) + coalesce(sum(cardinality(queue)), 0) INTO pending, backlog
+    FROM keeld.sessions WHERE status = 'pending';
+    SELECT backlog + coalesce(sum(cardinality(queue)), 0) INTO backlog
+    FROM keeld.sessions WHERE status = 'running';
+    peers_claim := EXISTS (
+        SELECT FROM keeld.nodes
+        WHERE key <> me AND claiming AND key = ANY(present) AND seen_at > now() - interval '6 seconds'
+    );
+    news := code.spread(me);
+END $$;

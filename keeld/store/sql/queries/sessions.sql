@@ -1,0 +1,33 @@
+-- name: find_session
+SELECT sid, tenant, id, agent, user_name, metadata FROM keeld.sessions WHERE tenant = $1 AND id = $2;
+
+-- name: session_by_sid
+SELECT sid, tenant, id, agent, user_name, metadata FROM keeld.sessions WHERE sid = $1;
+
+-- name: read_session
+SELECT * FROM keeld.sessions WHERE tenant = $1 AND id = $2;
+
+-- name: list_sessions
+-- {filters} are equalities on fixed columns, so that each combination has a plan of its own.
+SELECT * FROM keeld.sessions
+WHERE tenant = $1 AND (updated_at, sid) < ($2, $3) {filters}
+ORDER BY updated_at DESC, sid DESC
+LIMIT $4;
+
+-- name: read_logs
+-- A page of each log: at most `most` events, and no more once it has passed $4 bytes.
+SELECT wanted.n, s.last_seq, e.seq, e.kind, e.payload, e.at, e.run_id
+FROM unnest($1::bigint[], $2::bigint[], $3::integer[]) WITH ORDINALITY AS wanted (sid, after, most, n)
+CROSS JOIN LATERAL (SELECT last_seq FROM keeld.sessions WHERE sid = wanted.sid LIMIT 1) s
+LEFT JOIN LATERAL (
+    SELECT *, sum(size) OVER (ORDER BY seq) - size AS before FROM keeld.events
+    WHERE sid = wanted.sid AND seq > wanted.after AND seq <= wanted.after + wanted.most
+) e ON e.before < $4
+ORDER BY wanted.n, e.seq;
+
+-- name: advanced_logs
+-- The logs that have grown past a known seq. One that is gone has a null seq.
+SELECT known.sid, s.last_seq
+FROM unnest($1::bigint[], $2::bigint[]) AS known (sid, seq)
+LEFT JOIN LATERAL (SELECT last_seq FROM keeld.sessions WHERE sid = known.sid LIMIT 1) s ON true
+WHERE s.last_seq IS NULL OR s.last_seq > known.seq;

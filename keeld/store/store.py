@@ -1,0 +1,188 @@
+"""The store's parts, wired together, and the tasks that keep them going."""
+
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+from uuid import UUID
+
+import asyncpg
+import trio
+
+from keeld.config.live import Live
+from keeld.errors import StartupError, Unavailable
+from keeld.metrics import counter, gauge
+from keeld.store import schema
+from keeld.store.commits import Commits
+from keeld.store.feed import Feed
+from keeld.store.leases import Leases
+from keeld.store.logs import Logs
+from keeld.store.model import Identity
+from keeld.store.news import MAX_RECONNECT_DELAY, News
+from keeld.store.pool import Connection, Outage, Pool
+from keeld.store.sessions import Sessions
+from keeld.store.statements import MIGRATIONS, SQL
+from keeld.store.tenants import Tenants
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STARTUP_PATIENCE = 5.0  # how long requests wait for a store that has only just started
+MIGRATION_TIMEOUT = 3600.0
+DEAF_POLL_INTERVAL = 0.25
+
+# Waiting does not cure these.
+_MISCONFIGURED = (
+    asyncpg.InvalidAuthorizationSpecificationError,
+    asyncpg.InvalidCatalogNameError,
+    asyncpg.InsufficientPrivilegeError,
+)
+
+
+@dataclass(frozen=True)
+class StoreStatistics:
+    listening: bool = gauge("Whether the node hears of other nodes' commits without polling")
+    reconnects: int = counter("Times that the listening connection was lost")
+    commits: int = counter("Group commits")
+    changes: int = counter("Changes that those commits carried")
+    changes_queued: int = gauge("Changes waiting for a commit")
+
+
+class _Gated(Pool):
+    """A pool that does nothing until the schema is in place."""
+
+    def __init__(self, url: str, size: int, timeout: float, migrated: trio.Event) -> None:
+        super().__init__(url, size, timeout)
+        self._migrated = migrated
+        self._patient_until = trio.current_time() + STARTUP_PATIENCE
+
+    async def run(
+        self, work: Callable[[Connection], Awaitable[T]], timeout: float | None = None
+    ) -> T:
+        if not self._migrated.is_set():
+            with trio.move_on_at(self._patient_until):
+                await self._migrated.wait()
+            if not self._migrated.is_set():
+                raise Outage
+        return await super().run(work, timeout)
+
+
+class Store:
+    """Holds `pool_size` connections and one more that listens."""
+
+    def __init__(self, live: Live, me: Identity, url: str) -> None:
+        settings = live.config.database
+        timeout = settings.timeout_ms / 1000
+        self._live = live
+        self.me = me
+        self.migrated = trio.Event()
+        self._poll_now = trio.Event()
+
+        writing, leasing, self._reading = (
+            _Gated(url, size, timeout, self.migrated) for size in (1, 1, settings.pool_size - 2)
+        )
+        self._direct = Pool(settings.direct_url.value if settings.direct_url else url, 1, timeout)
+        self._pools = (writing, leasing, self._reading, self._direct)
+
+        self.logs = Logs(self._reading)
+        self.feed = Feed(self.logs)
+        self.commits = Commits(writing, me, self.feed, self._hear)
+        self.sessions = Sessions(self._reading, self.commits, self.logs)
+        self.tenants = Tenants(self._reading, self.commits)
+        self.leases = Leases(leasing, self.commits, me, self._hear)
+        self._news = News(self._direct, me, self._hear)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Starts without waiting for the database; until that answers, calls raise `Outage`."""
+        async with trio.open_nursery() as nursery:
+            for pool in self._pools:
+                nursery.start_soon(pool.watch)
+            nursery.start_soon(self.commits.batcher.run)
+            nursery.start_soon(self.logs.batcher.run)
+            task_status.started()
+            await self._migrate()
+            nursery.start_soon(self._news.run)
+            await self._poll()
+
+    async def _migrate(self) -> None:
+        reported = ""
+        while True:
+            try:
+                await self._direct.run(schema.migrate, MIGRATION_TIMEOUT)
+            except (Outage, *_MISCONFIGURED) as error:
+                cause = error.__cause__ if isinstance(error, Outage) else error
+                if isinstance(cause, _MISCONFIGURED):
+                    raise StartupError(f"database.url: PostgreSQL says: {cause}") from None
+                if isinstance(cause, ValueError):  # its text may quote the password
+                    raise StartupError(
+                        "database.url: not a valid URL; percent-encode any of @:/?# in a password"
+                    ) from None
+                if repr(cause) != reported:
+                    reported = repr(cause)
+                    log.warning("waiting for PostgreSQL", extra={"reason": reported})
+                await trio.sleep(MAX_RECONNECT_DELAY)
+            else:
+                self.migrated.set()
+                return
+
+    async def _poll(self) -> None:
+        polled = trio.current_time()
+        while True:
+            with trio.move_on_after(DEAF_POLL_INTERVAL):
+                await self._poll_now.wait()
+            due = trio.current_time() >= polled + self._live.config.api.heartbeat_ms / 1000
+            if due or self._poll_now.is_set() or not self._news.listening:
+                self._poll_now, polled = trio.Event(), trio.current_time()
+                with suppress(Unavailable):
+                    await self.feed.poll()
+
+    def _hear(self, news: str) -> None:
+        """See `news.py` for the items. One that a later release added is passed over."""
+        claimant = self.commits.claimant
+        for item in news.split():
+            subject, _, detail = item[1:].partition(":")
+            match item[0]:
+                case "e":
+                    self.feed.advance(int(subject), int(detail))
+                case "w" if claimant and detail in ("", str(self.me.key)):
+                    claimant.offer(int(subject) if detail else None)
+                case "c" if claimant:
+                    claimant.interrupt(int(subject), int(detail))
+                case "t":
+                    self.tenants.forget(UUID(subject))
+                case "*":
+                    self._poll_now.set()
+                    if claimant:
+                        claimant.offer(None)
+
+    @property
+    def settled(self) -> bool:
+        """Connected for so long that any living peer has had time to take its lock again."""
+        return trio.current_time() - self._news.since > 4 * MAX_RECONNECT_DELAY
+
+    async def check(self) -> None:
+        """Raises `Unavailable` unless the database answers and has the schema that we need."""
+        try:
+            [row] = await self._reading.fetch(SQL["check_schema"], timeout=2)
+        except asyncpg.PostgresError as error:
+            raise Unavailable(f"the schema is damaged: {error}", retry_after=5) from None
+        if row[0] > MIGRATIONS[-1].version:
+            raise Unavailable(schema.too_new(row[0], MIGRATIONS[-1].version), retry_after=5)
+
+    async def shared_secret(self, name: str) -> str:
+        """A random secret that is the same on every node."""
+        [(value,)] = await self._reading.fetch(SQL["shared_secret"], name, secrets.token_hex(24))
+        return str(value)
+
+    def statistics(self) -> StoreStatistics:
+        batcher = self.commits.batcher
+        return StoreStatistics(
+            listening=self._news.listening,
+            reconnects=self._news.reconnects,
+            commits=batcher.batches,
+            changes=batcher.items,
+            changes_queued=len(batcher),
+        )

@@ -1,0 +1,97 @@
+"""Tenants, their documents and their usage."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from uuid import UUID
+
+import msgspec
+import msgspec.inspect
+from cachetools import TTLCache
+
+from keeld.store import cursors
+from keeld.store.commits import Commits
+from keeld.store.model import NoSuchTenant
+from keeld.store.pool import Pool
+from keeld.store.statements import SQL
+from keeld.wire.sessions import Key
+from keeld.wire.tenants import TenantDocument, UsagePage, UsageRange, UsageRow, UsageTotals
+
+DEFAULT_TENANT = UUID(int=1)
+CACHE_SECONDS = 2  # news of a change empty the cache sooner
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    id: UUID
+    revision: int
+    document: TenantDocument
+
+
+class Tenants:
+    def __init__(self, pool: Pool, commits: Commits) -> None:
+        self._pool = pool
+        self._commits = commits
+        self._cache: TTLCache[UUID, Tenant] = TTLCache(10_000, CACHE_SECONDS)
+
+    async def create(self, id: UUID, name: str) -> str:
+        """Returns the tenant's name, which a repeat does not change."""
+        [(stored,)] = await self._pool.fetch(SQL["create_tenant"], id, name)
+        return str(stored)
+
+    async def get(self, id: UUID, revision: int = 0) -> Tenant:
+        """From the cache, if that has `revision` or a later one."""
+        tenant = self._cache.get(id)
+        return tenant if tenant and tenant.revision >= revision else await self.read(id)
+
+    async def read(self, id: UUID) -> Tenant:
+        rows = await self._pool.fetch(SQL["read_tenant"], id)
+        if not rows:
+            raise NoSuchTenant
+        tenant = self._cache[id] = Tenant(id, rows[0]["revision"], _document(rows[0]["document"]))
+        return tenant
+
+    def forget(self, id: UUID) -> None:
+        self._cache.pop(id, None)
+
+    async def configure(self, id: UUID, document: TenantDocument) -> int:
+        text = msgspec.json.encode(document).decode()
+        outcome = await self._commits.apply("configure", id, tenant=id, document=text)
+        if outcome.status == "missing":
+            raise NoSuchTenant
+        return outcome.seq
+
+    async def usage(self, id: UUID, wanted: UsageRange) -> UsagePage:
+        await self.get(id)
+        start = (UUID(int=0), "", "")
+        if wanted.after:
+            start = cursors.decode(wanted.after, tuple[UUID, Key, Key])
+        earliest, latest = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+        span = [
+            max(earliest, min(moment, latest))
+            for moment in (wanted.since or earliest, wanted.until or latest)
+        ]
+        rows = await self._pool.fetch(SQL["usage_rows"], id, *span, *start, wanted.limit + 1)
+        [sums] = await self._pool.fetch(SQL["usage_totals"], id, *span)
+        more, rows = len(rows) > wanted.limit, rows[: wanted.limit]
+        return UsagePage(
+            tenant_id=id,
+            usage=[UsageRow(*row[3:], *row[:3]) for row in rows],
+            totals=UsageTotals(*(total or 0 for total in sums)),
+            has_more=more,
+            next_cursor=cursors.encode(*rows[-1][:3]) if more else "",
+        )
+
+
+def _document(text: str) -> TenantDocument:
+    """Leaves out the fields that a later release may have stored."""
+
+    def known(value: object, shape: object) -> object:
+        if not (isinstance(value, dict) and isinstance(shape, msgspec.inspect.StructType)):
+            return value
+        fields = {field.encode_name: field.type for field in shape.fields}
+        return {key: known(item, fields[key]) for key, item in value.items() if key in fields}
+
+    return msgspec.convert(known(msgspec.json.decode(text), _DOCUMENT_SHAPE), TenantDocument)
+
+
+_DOCUMENT_SHAPE = msgspec.inspect.type_info(TenantDocument)
