@@ -1,0 +1,86 @@
+"""One lease on one run, from its claim until it is settled, released or lost."""
+
+import logging
+from collections.abc import Callable
+
+import trio
+
+from keeld.agent.journal import Journal
+from keeld.agent.turn import Turns
+from keeld.store.model import LeaseLost, NoSuchSession, RunCancelled
+
+log = logging.getLogger(__name__)
+
+MAX_DEATHS = 3
+
+
+class Attempt:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.lease = journal.lease
+        self._holding = trio.CancelScope(deadline=self.lease.expires)
+        self._working = trio.CancelScope()
+
+    def note_renewal(self) -> None:
+        self._holding.deadline = self.lease.expires
+
+    def cancel(self) -> None:
+        """Stop the work and end the run as cancelled."""
+        self.lease.cancelled = True
+        self._working.cancel()
+
+    def interrupt(self) -> None:
+        """Stop the work and leave the run for another attempt."""
+        self._working.cancel()
+
+    def abandon(self) -> None:
+        """Stop at once, and write nothing more."""
+        self._holding.cancel()
+
+    async def run(self, turns: Turns, should_leave: Callable[[], bool]) -> str:
+        """Returns how it ended: as its run did, or `released`, or `lost`."""
+        with self._holding:
+            try:
+                await self.journal.open()
+                await self._work(turns, should_leave)
+            except* (LeaseLost, NoSuchSession):
+                pass
+            except* Exception:
+                log.exception("an attempt could not end its run", extra=self.log_fields())
+        if self.journal.finished:
+            return self.journal.finished.status
+        return "released" if self.journal.ended else "lost"
+
+    async def _work(self, turns: Turns, should_leave: Callable[[], bool]) -> None:
+        journal, lease = self.journal, self.lease
+        error = None
+        if lease.deaths >= MAX_DEATHS:
+            error = f"{lease.deaths} nodes in a row died during this run, so it is not tried again"
+        elif not lease.cancelled:
+            try:
+                with self._working:
+                    await turns.take(journal, should_leave)
+            except* RunCancelled:
+                lease.cancelled = True
+            except* (LeaseLost, NoSuchSession):
+                raise
+            except* Exception:
+                log.exception("a run failed on a bug in keeld", extra=self.log_fields())
+                error = "internal error; the log of the node that ran it has the details"
+            if not journal.ended:
+                await journal.recover()
+
+        while not journal.ended:
+            try:
+                if lease.cancelled:
+                    await journal.finish("cancelled", "cancelled")
+                elif error:
+                    await journal.finish("failed", "error", error=error)
+                else:
+                    await journal.release()
+            except RunCancelled:
+                lease.cancelled = True
+
+    def log_fields(self) -> dict[str, object]:
+        lease = self.lease
+        return {"session": lease.session.id, "run": lease.run_id, "attempt": lease.attempt}

@@ -1,0 +1,228 @@
+"""Claims runs, gives each attempt a task, and renews their leases."""
+
+import logging
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+import trio
+from cachetools import LRUCache
+
+from keeld.agent.conversation import Conversation
+from keeld.agent.journal import Journal
+from keeld.agent.turn import Turns
+from keeld.config.live import Live
+from keeld.errors import Unavailable
+from keeld.metrics import counter, gauge
+from keeld.runs.attempt import Attempt
+from keeld.runs.fairness import Fairness
+from keeld.store.leases import Survey
+from keeld.store.model import Capacity, Lease, Session
+from keeld.store.sessions import Placement
+from keeld.store.store import Store
+
+log = logging.getLogger(__name__)
+
+SURVEY_INTERVAL = 0.25
+CLAIM_BATCH = 100
+ENDINGS = ("done", "failed", "cancelled", "released", "lost")
+
+
+@dataclass(frozen=True)
+class ExecutorStatistics:
+    claiming: bool = gauge("Whether this node takes new runs")
+    in_flight: int = gauge("Attempts that hold a lease on this node")
+    backlog: int = gauge("Runs waiting for their turn, on all nodes")
+    attempts: dict[str, int] = counter("Attempts that have ended, by how", "ending")
+    takeovers: int = counter("Runs freed from a dead owner or an expired lease")
+    cache_bytes: int = gauge("Estimated size of the folded transcripts in memory")
+
+
+class Executor:
+    def __init__(self, store: Store, live: Live, turns: Turns) -> None:
+        self._store = store
+        self._live = live
+        self._turns = turns
+        self._attempts: dict[int, Attempt] = {}
+        self._conversations = LRUCache[int, Conversation](
+            live.config.runs.cache_mb << 20, lambda conversation: conversation.size
+        )
+        self._fairness = Fairness()
+        self._survey = Survey(0, 0, 0, peers_claim=False, present=frozenset())
+        self._backlog = 0  # the last survey's, and what this node has added since
+        self._starved = False  # runs are pending for want of a slot
+        self._offered = trio.Event()
+        self._survey_now = trio.Event()
+        self._idle = trio.Event()
+        self._endings = Counter[str]()
+        self._takeovers = 0
+        self._evicting = False
+        self.claiming = True
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as self._nursery:
+            self._store.commits.claimant = self
+            self._nursery.start_soon(self._keep_surveying)
+            self._nursery.start_soon(self._keep_claiming)
+            task_status.started()
+            try:
+                await self._keep_renewing()
+            finally:
+                self._store.commits.claimant = None
+
+    def statistics(self) -> ExecutorStatistics:
+        return ExecutorStatistics(
+            claiming=self.claiming,
+            in_flight=len(self._attempts),
+            backlog=self._backlog,
+            attempts={ending: self._endings[ending] for ending in ENDINGS},
+            takeovers=self._takeovers,
+            cache_bytes=int(self._conversations.currsize),
+        )
+
+    def place(self, session: Session) -> Placement:
+        """While others wait for a slot, a new run gets in line with them."""
+        return Placement(claim=self.claiming and not self._starved)
+
+    # Draining
+
+    def set_claiming(self, claiming: bool) -> None:
+        self.claiming = claiming
+        self._evicting = False
+        self._survey_now.set()
+
+    def evict(self) -> None:
+        """Interrupt every attempt, so that it releases its run."""
+        self._evicting = True
+        for attempt in self._attempts.values():
+            attempt.interrupt()
+
+    async def wait_idle(self) -> None:
+        while self._attempts:
+            if self._idle.is_set():
+                self._idle = trio.Event()
+            await self._idle.wait()
+
+    def _should_leave(self) -> bool:
+        return not self.claiming and (self._evicting or self._survey.peers_claim)
+
+    # The store calls these.
+
+    def capacity(self) -> Capacity:
+        runs = self._live.config.runs
+        return Capacity(runs.lease_ms, self._free_slots(), runs.max_pending - self._backlog)
+
+    def note_queued(self) -> None:
+        self._backlog += 1
+
+    def offer(self, sid: int | None) -> None:
+        self._offered.set()
+
+    def interrupt(self, sid: int, epoch: int) -> None:
+        if (attempt := self._attempts.get(sid)) and attempt.lease.epoch == epoch:
+            attempt.cancel()
+
+    def adopt(self, lease: Lease) -> None:
+        session = lease.session
+        if (earlier := self._attempts.get(session.sid)) and not earlier.journal.is_writing:
+            earlier.abandon()
+        conversation = self._conversations.get(session.sid)
+        if conversation is None or conversation.last_seq > lease.last_seq:  # a restored database
+            conversation = Conversation()
+        journal = Journal(
+            self._store,
+            lease,
+            conversation,
+            self._live.generation,
+            keep=lambda: self.place(session).claim,
+        )
+        attempt = self._attempts[session.sid] = Attempt(journal)
+        self._fairness.note_served(session.tenant)
+        self._nursery.start_soon(self._attend, attempt)
+
+    async def _attend(self, attempt: Attempt) -> None:
+        sid, conversation = attempt.lease.session.sid, attempt.journal.conversation
+        try:
+            ending = await attempt.run(self._turns, self._should_leave)
+        finally:
+            if self._attempts.get(sid) is attempt:
+                del self._attempts[sid]
+            if not self._attempts:
+                self._idle.set()
+            if self._starved:
+                self._offered.set()
+        self._endings[ending] += 1
+        with suppress(ValueError):  # larger than the whole cache
+            self._conversations[sid] = conversation
+        if ending in ("failed", "lost"):
+            error = attempt.journal.finished.error if attempt.journal.finished else "lease lost"
+            log.warning("an attempt went wrong", extra=attempt.log_fields() | {"error": error})
+        elif log.isEnabledFor(logging.DEBUG):
+            log.debug("an attempt ended", extra=attempt.log_fields() | {"ending": ending})
+
+    def _free_slots(self) -> int:
+        return self._live.config.runs.concurrency - len(self._attempts) if self.claiming else 0
+
+    async def _keep_surveying(self) -> None:
+        while True:
+            self._survey_now = trio.Event()
+            with suppress(Unavailable):
+                self._survey = survey = await self._store.leases.survey(
+                    claiming=self.claiming, settled=self._store.settled
+                )
+                self._backlog = survey.backlog
+                self._takeovers += survey.freed
+                if survey.pending or self._starved:
+                    self._offered.set()
+            with trio.move_on_after(SURVEY_INTERVAL):
+                await self._survey_now.wait()
+
+    async def _keep_claiming(self) -> None:
+        while True:
+            await self._offered.wait()
+            self._offered = trio.Event()
+            wanted = min(self._free_slots(), CLAIM_BATCH)
+            if wanted <= 0:
+                self._starved = True
+                continue
+            with suppress(Unavailable):
+                candidates = await self._store.leases.candidates(wanted)
+                self._starved = len(candidates) >= wanted
+                async with trio.open_nursery() as claims:
+                    for candidate in self._fairness.order(candidates)[:wanted]:
+                        claims.start_soon(self._claim, candidate.session)
+
+    async def _claim(self, session: Session) -> None:
+        with suppress(Unavailable):
+            if await self._store.leases.claim(session) == "claimed":
+                self._backlog = max(self._backlog - 1, 0)
+            if self._starved:
+                self._offered.set()
+
+    async def _keep_renewing(self) -> None:
+        while True:
+            lease_ms = self._live.config.runs.lease_ms
+            # A short round, so that a renewal that fails is tried many times before the end.
+            await trio.sleep(min(lease_ms / 10_000, SURVEY_INTERVAL))
+            soon = trio.current_time() + 0.65 * lease_ms / 1000
+            if due := [a for a in self._attempts.values() if a.lease.expires < soon]:
+                with suppress(Unavailable):
+                    await self._renew(due, lease_ms)
+            for attempt in self._attempts.values():
+                attempt.note_renewal()
+
+    async def _renew(self, attempts: list[Attempt], lease_ms: int) -> None:
+        held = await self._store.leases.renew([each.lease for each in attempts], lease_ms)
+        for attempt in attempts:
+            renewal = held.get(attempt.lease.session.sid)
+            if renewal is None:
+                if not attempt.journal.is_writing:  # which may be the write that ends it
+                    attempt.abandon()
+            elif renewal.cancelled:
+                attempt.cancel()
+            elif not renewal.renewed and not attempt.journal.is_writing:
+                self._nursery.start_soon(self._renew_in_turn, attempt.journal)
+
+    async def _renew_in_turn(self, journal: Journal) -> None:
+        with suppress(Unavailable):
+            await self._store.leases.renew_in_turn(journal.lease)

@@ -1,0 +1,157 @@
+"""What clients ask of runs: take this input, tell me how it ends, stop."""
+
+from dataclasses import dataclass
+from uuid import UUID, uuid4, uuid5
+
+import trio
+from msgspec.structs import replace
+
+from keeld.agent.loadout import default_agent, resolve_agent, select
+from keeld.config.live import Live
+from keeld.errors import Invalid, NotFound, Unavailable
+from keeld.events import AssistantMessage, Event, RunFinished, Sampling, UserMessage
+from keeld.runs.drain import Drain
+from keeld.runs.executor import Executor
+from keeld.store.feed import Subscription
+from keeld.store.model import Session
+from keeld.store.sessions import Receipt
+from keeld.store.store import Store
+from keeld.wire.sessions import (
+    CancelReceipt,
+    Input,
+    InputReceipt,
+    NewSession,
+    Retry,
+    RunStatus,
+)
+
+CANCEL_PATIENCE = 5.0
+
+
+@dataclass
+class _Result:
+    status: RunStatus = "pending"
+    reply: str = ""
+    error: str | None = None
+
+
+class Intake:
+    def __init__(self, store: Store, executor: Executor, drain: Drain, live: Live) -> None:
+        self._store = store
+        self._executor = executor
+        self._drain = drain
+        self._live = live
+
+    async def create_session(self, tenant: UUID, new: NewSession) -> Session:
+        document = (await self._store.tenants.get(tenant)).document
+        agent = new.agent or default_agent(document)
+        resolve_agent(self._live.config, document, agent)
+        return await self._store.sessions.create(
+            tenant, new.session_id or uuid4(), agent, new.user, new.metadata
+        )
+
+    async def post(self, session: Session, new: Input) -> InputReceipt:
+        if not new.text or new.text.isspace():
+            raise Invalid("`text` is blank; say something")
+        message = UserMessage(
+            text=new.text,
+            request_id=new.request_id or str(uuid4()),
+            delivery=new.delivery,
+            selection=new.selection,
+            params=Sampling(new.params.temperature, new.params.max_output_tokens)
+            if new.params
+            else None,
+        )
+        return await self._accept(session, message, new)
+
+    async def retry(self, session: Session, retry: Retry) -> InputReceipt:
+        seq = int(retry.turn_id[2:]) if retry.turn_id else retry.seq
+        if seq is None or retry.seq not in (None, seq):
+            raise Invalid('name one input to ask again, as {"seq": 1} or {"turnId": "t_1"}')
+        events = (await self._store.logs.read(session.sid, seq - 1, 1)).events
+        if not events or not isinstance(earlier := events[0].decode(), UserMessage):
+            raise NotFound(f"this session has no input with seq {seq}")
+        message = replace(
+            earlier,
+            request_id=retry.request_id or str(uuid4()),
+            delivery="queue",
+            selection=retry.selection,
+            retry_of=seq,
+        )
+        return await self._accept(session, message, retry)
+
+    async def enqueue(self, session: Session) -> None:
+        await self._submit(session, None, may_repeat=False)
+
+    async def cancel(self, session: Session) -> CancelReceipt:
+        with self._store.feed.subscribe(session, 0) as subscription:
+            outcome = await self._store.sessions.cancel(session)
+            if outcome.lease and outcome.run_id:  # nothing was at work, so the end is near
+                subscription.start_at(outcome.seq)
+                with trio.move_on_after(CANCEL_PATIENCE):
+                    if (await self._result(subscription, outcome.run_id)).status == "cancelled":
+                        return CancelReceipt(session.id, "cancelled", "cancelled", cancelled=True)
+        match outcome.status:
+            case "idle":
+                return CancelReceipt(session.id, "idle", "idle", cancelled=False)
+            case "cancelled":
+                return CancelReceipt(session.id, "cancelled", "cancelled", cancelled=True)
+            case "done" | "failed" as status:
+                return CancelReceipt(session.id, "settled", status, cancelled=False)
+        return CancelReceipt(session.id, "cancelling", "running", cancelled=True)
+
+    async def _accept(
+        self, session: Session, message: UserMessage, asked: Input | Retry
+    ) -> InputReceipt:
+        if message.selection:
+            config = self._live.config
+            document = (await self._store.tenants.get(session.tenant)).document
+            select(config, resolve_agent(config, document, session.agent), message.selection)
+        may_repeat = asked.request_id is not None
+        if not asked.wait:
+            return _receipt(message, await self._submit(session, message, may_repeat))
+        with self._store.feed.subscribe(session, 0) as subscription:
+            receipt = await self._submit(session, message, may_repeat)
+            subscription.start_at(receipt.seq)
+            if not receipt.created:
+                await subscription.catch_up()
+            result = await self._result(subscription, receipt.run_id)
+        return replace(
+            _receipt(message, receipt),
+            run_status=result.status,
+            reply=result.reply,
+            error=result.error,
+        )
+
+    async def _submit(
+        self, session: Session, message: UserMessage | None, may_repeat: bool
+    ) -> Receipt:
+        if self._drain.mode == "shutdown":
+            raise Unavailable("this node is shutting down; try again or use another", retry_after=1)
+        placement = self._executor.place(session)
+        return await self._store.sessions.submit(session, message, placement, may_repeat=may_repeat)
+
+    async def _result(self, subscription: Subscription, run_id: UUID) -> _Result:
+        """Follow the log until the run ends. It is still `pending` if this node ends first."""
+        result = _Result()
+        while True:
+            await subscription.wait()
+            for item in await subscription.take():
+                match item.decode() if isinstance(item, Event) and item.run_id == run_id else None:
+                    case AssistantMessage() as message:
+                        result.reply = message.text
+                    case RunFinished() as finished:
+                        return _Result(finished.status, result.reply, finished.error)
+            if subscription.closed:
+                return result
+
+
+def _receipt(message: UserMessage, receipt: Receipt) -> InputReceipt:
+    return InputReceipt(
+        created=receipt.created,
+        request_id=message.request_id,
+        seq=receipt.seq,
+        status="committed",
+        submission_id=uuid5(receipt.run_id, message.request_id),
+        run_id=receipt.run_id,
+    )
