@@ -1,0 +1,170 @@
+"""Who is calling the sessions API."""
+
+import hashlib
+import logging
+import math
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+from uuid import UUID
+
+import itsdangerous
+import trio
+from cachetools import TTLCache
+
+from keeld.config.live import Live
+from keeld.config.values import Secret
+from keeld.errors import Busy, Forbidden, Unauthorized, Unavailable
+from keeld.net.routing import Request
+from keeld.state import StateDir
+from keeld.store.store import Store
+from keeld.store.tenants import DEFAULT_TENANT
+
+log = logging.getLogger(__name__)
+
+COOKIE = "keeld_session"
+COOKIE_SECONDS = 30 * 86400
+MAX_GUESSES = 10  # different wrong ones, from one address
+GUESS_SECONDS = 60
+UNGUESSABLE = 20  # characters
+
+
+@dataclass
+class _Suspect:
+    until: float
+    guesses: set[int] = field(default_factory=set)
+
+
+class Guesses:
+    """Compares secrets, and limits how many different wrong ones an address may try."""
+
+    def __init__(self) -> None:
+        self._suspects: TTLCache[str, _Suspect] = TTLCache(10_000, GUESS_SECONDS, trio.current_time)
+
+    def check(self, peer: str, secret: Secret, guess: str) -> bool:
+        right = secret.matches(guess)
+        # A long secret needs no lock-out, which would let anyone behind the same proxy bar its
+        # users. For a short one the right guess must be refused too, or the limit hides nothing.
+        if right and len(guess) >= UNGUESSABLE:
+            return True
+        suspect = self._suspects.get(peer)
+        if suspect and len(suspect.guesses) >= MAX_GUESSES:
+            wait = math.ceil(suspect.until - trio.current_time())
+            raise Busy("too many wrong credentials from this address; wait", retry_after=wait)
+        if not right:
+            if suspect is None:
+                suspect = self._suspects[peer] = _Suspect(trio.current_time() + GUESS_SECONDS)
+            suspect.guesses.add(hash(guess))
+        return right
+
+
+class Auth:
+    def __init__(self, live: Live, store: Store, state: StateDir) -> None:
+        self._live = live
+        self._store = store
+        self._state = state
+        self._guesses = Guesses()
+        self._shared: dict[str, Secret] = {}
+
+    async def prepare(self) -> None:
+        """Fetch the shared secrets, and leave a generated passphrase where users can read it."""
+        await self._shared_secret("cookie-key")
+        settings = self._live.config.api.auth
+        if settings.mode == "password" and settings.password is None:
+            path = self._state.write("password", f"{(await self._password()).value}\n".encode())
+            log.info("the passphrase is a generated one", extra={"file": path})
+
+    def check_source(self, request: Request) -> None:
+        """For every route, before any credential."""
+        api = self._live.config.api
+        if api.allowed_nets and not any(request.peer in net for net in api.allowed_nets):
+            raise Forbidden("this address is not in api.allowed_nets")
+        if api.auth.is_off and not (_is_loopback(request.peer) and _is_loopback(_host(request))):
+            raise Forbidden("with authentication off, keeld answers only on and for loopback")
+        if request.method not in ("GET", "HEAD") and _is_cross_origin(request):
+            raise Forbidden("a page from another origin may not change anything here")
+
+    async def tenant(self, request: Request) -> UUID:
+        settings = self._live.config.api.auth
+        if settings.mode == "header":
+            try:
+                return UUID(request.header("x-tenant-id") or "")
+            except ValueError:
+                raise Unauthorized("send the tenant's UUID in X-Tenant-ID") from None
+        if settings.is_off:
+            return DEFAULT_TENANT
+        if (token := _bearer(request)) is not None:
+            await self.check_password(request, token)
+        elif cookie := request.cookie(COOKIE):
+            try:
+                (await self._signer()).unsign(cookie, max_age=COOKIE_SECONDS)
+            except itsdangerous.BadData:
+                raise Unauthorized("this sign-in has ended; sign in again") from None
+        else:
+            raise Unauthorized("send `Authorization: Bearer <passphrase>`, or sign in")
+        return DEFAULT_TENANT
+
+    def check_admin(self, request: Request) -> None:
+        key, token = self._live.config.api.admin_key, _bearer(request)
+        if key is None or not key.value:
+            raise Unavailable("the admin API is closed; set api.admin_key to open it")
+        if token is None or not self._guesses.check(request.peer, key, token):
+            raise Unauthorized("send `Authorization: Bearer <admin key>`")
+
+    async def admin_or_tenant(self, request: Request) -> UUID | None:
+        """None for the administrator. `X-Tenant-ID` is no credential, so it does not count."""
+        api, token = self._live.config.api, _bearer(request)
+        if api.auth.mode == "header" or (token and api.admin_key and api.admin_key.matches(token)):
+            self.check_admin(request)
+            return None
+        if token and api.auth.is_off:
+            self.check_admin(request)  # so that a wrong key counts as a guess
+        return await self.tenant(request)
+
+    async def check_password(self, request: Request, guess: str) -> None:
+        if not self._guesses.check(request.peer, await self._password(), guess):
+            raise Unauthorized("wrong passphrase")
+
+    async def issue_cookie(self) -> str:
+        return (await self._signer()).sign(str(DEFAULT_TENANT)).decode()
+
+    async def _signer(self) -> itsdangerous.TimestampSigner:
+        # Salted with the passphrase, so that changing it signs everyone out.
+        key, salt = await self._shared_secret("cookie-key"), await self._password()
+        return itsdangerous.TimestampSigner(key.value, salt.value, digest_method=hashlib.sha256)
+
+    async def _password(self) -> Secret:
+        return self._live.config.api.auth.password or await self._shared_secret("passphrase")
+
+    async def _shared_secret(self, name: str) -> Secret:
+        if name not in self._shared:
+            self._shared[name] = Secret(await self._store.shared_secret(name))
+        return self._shared[name]
+
+
+def _bearer(request: Request) -> str | None:
+    scheme, _, token = (request.header("authorization") or "").partition(" ")
+    if scheme.lower() != "bearer":
+        return None
+    return token.encode("latin-1").decode(errors="replace").strip()
+
+
+def _host(request: Request) -> str:
+    try:
+        return urlsplit(f"//{request.header('host')}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_cross_origin(request: Request) -> bool:
+    if site := request.header("sec-fetch-site"):  # right even where a proxy rewrites Host
+        return site not in ("same-origin", "none")
+    origin = request.header("origin")
+    return origin is not None and origin.partition("://")[2] != request.header("host")

@@ -1,0 +1,54 @@
+"""What a route is given: the node's parts, and who is calling."""
+
+import enum
+from dataclasses import dataclass
+from uuid import UUID
+
+from keeld.api.auth import Auth
+from keeld.config.live import Live
+from keeld.metrics import Metrics
+from keeld.net.routing import Request, Routes
+from keeld.runs.drain import Drain
+from keeld.runs.intake import Intake
+from keeld.store.model import NoSuchTenant, Session
+from keeld.store.store import Store
+
+
+class Access(enum.Enum):
+    OPEN = enum.auto()
+    TENANT = enum.auto()
+    OWNER = enum.auto()  # the administrator, or the tenant that the path names
+    ADMIN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Node:
+    live: Live
+    store: Store
+    intake: Intake
+    drain: Drain
+    auth: Auth
+    metrics: Metrics
+
+
+@dataclass(slots=True)
+class Call:
+    node: Node
+    request: Request
+    caller: UUID | None  # None for the administrator, and on an open route
+
+    @property
+    def tenant(self) -> UUID:
+        assert self.caller is not None, "only a TENANT route has a tenant"
+        return self.caller
+
+    async def session(self, id: UUID) -> Session:
+        return await self.node.store.sessions.find(self.tenant, id)
+
+    def own(self, tenant: UUID) -> UUID:
+        if self.caller not in (None, tenant):
+            raise NoSuchTenant
+        return tenant
+
+
+ApiRoutes = Routes[Call, Access]

@@ -1,0 +1,46 @@
+"""Signing a browser in with the passphrase."""
+
+from werkzeug.http import dump_cookie
+
+from keeld.api.auth import COOKIE, COOKIE_SECONDS
+from keeld.api.call import Access, ApiRoutes, Call
+from keeld.errors import Conflict, Unauthorized
+from keeld.net.routing import Reply
+from keeld.store.tenants import DEFAULT_TENANT
+from keeld.wire.runtime import Login, SignIn
+
+routes = ApiRoutes()
+
+
+@routes.add("POST", "/auth/login", Access.OPEN)
+async def login(call: Call, body: Login) -> Reply[SignIn]:
+    """Trade the passphrase for a cookie."""
+    auth, settings = call.node.auth, call.node.live.config.api.auth
+    if settings.mode == "header":
+        raise Conflict("this node leaves signing in to the gateway in front of it")
+    if not settings.is_off:
+        await auth.check_password(call.request, body.password.strip())
+    cookie = _cookie(call, await auth.issue_cookie(), COOKIE_SECONDS)
+    return Reply(SignIn(True, settings.mode, DEFAULT_TENANT), headers=cookie)
+
+
+@routes.add("POST", "/auth/logout", Access.OPEN)
+async def logout(call: Call) -> Reply[SignIn]:
+    """Remove the cookie from the browser."""
+    return Reply(SignIn(False, call.node.live.config.api.auth.mode), headers=_cookie(call, "", 0))
+
+
+@routes.add("GET", "/auth/session", Access.OPEN)
+async def get_sign_in(call: Call) -> SignIn:
+    """Learn whether this request's credentials are good."""
+    mode = call.node.live.config.api.auth.mode
+    try:
+        return SignIn(True, mode, await call.node.auth.tenant(call.request))
+    except Unauthorized:
+        return SignIn(False, mode)
+
+
+def _cookie(call: Call, value: str, seconds: int) -> dict[str, str]:
+    secure = call.request.secure or (call.request.header("origin") or "").startswith("https:")
+    cookie = dump_cookie(COOKIE, value, seconds, httponly=True, secure=secure, samesite="Strict")
+    return {"Set-Cookie": cookie}

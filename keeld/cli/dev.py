@@ -1,0 +1,99 @@
+"""`keeld dev`: a node on loopback that needs no configuration file."""
+
+import json
+import os
+import secrets
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from keeld.cli import pointer
+from keeld.cli.launch import BadConfiguration, launch, reporting
+from keeld.config.load import parse
+from keeld.config.reader import ConfigError
+from keeld.config.schema import Config
+from keeld.state import StateDir
+
+_TYPES = {"openai": "openai-chat-completions", "anthropic": "anthropic-messages"}
+
+
+@click.command()
+@click.option("--model", help="A real model. Without it, the agent only echoes.")
+@click.option("--model-url", help="A local server for --model, such as http://127.0.0.1:8000/v1.")
+@click.option(
+    "--provider",
+    type=click.Choice(list(_TYPES)),
+    help="The API that serves --model, where its name and the environment do not tell.",
+)
+@click.option("--port", type=click.IntRange(1, 65535), default=13740, show_default=True)
+@click.option(
+    "--state-dir", type=click.Path(path_type=Path), default=Path(".keeld"), show_default=True
+)
+def dev(
+    model: str | None, model_url: str | None, provider: str | None, port: int, state_dir: Path
+) -> None:
+    """Run a node on loopback, with a private PostgreSQL.
+
+    A hosted model takes OPENAI_API_KEY or ANTHROPIC_API_KEY from the environment, and
+    OPENAI_BASE_URL or ANTHROPIC_BASE_URL if set. Those keys are never sent to --model-url.
+    """
+    document: dict[str, Any] = {"log": {"level": "warning", "format": "text"}}
+    if model:
+        document["providers"] = _providers(model, model_url, provider)
+    elif model_url or provider:
+        raise click.UsageError("name the model too, with --model")
+
+    with reporting(), StateDir.open(state_dir) as state:
+        if state.read("admin-key") is None:
+            state.write("admin-key", f"{secrets.token_hex(24)}\n".encode())
+        document["node"] = {"id": "dev", "state_dir": str(state.path)}
+        document["api"] = {"port": port, "admin_key": f"file:{state.path / 'admin-key'}"}
+        try:
+            config = parse(json.dumps(document, ensure_ascii=False), Path.cwd())
+        except ConfigError as error:
+            raise BadConfiguration(str(error).removeprefix("line 1: ")) from None
+        try:
+            launch(config, state, on_ready=lambda: _welcome(config, state))
+        finally:
+            pointer.remove(state.path)
+
+
+def _providers(model: str, url: str | None, name: str | None) -> dict[str, object]:
+    def is_set(vendor: str) -> bool:
+        return any(os.environ.get(f"{vendor}_{key}") for key in ("API_KEY", "BASE_URL"))
+
+    if name is None:
+        claude = is_set("ANTHROPIC") and not is_set("OPENAI")
+        claude |= model.startswith("claude") and (is_set("ANTHROPIC") or not is_set("OPENAI"))
+        name = "anthropic" if claude and not url else "openai"
+    settings: dict[str, object] = {"type": _TYPES[name], "models": {model: {}}}
+    settings["retry_for_ms"] = 15_000  # someone is watching, and would rather hear what is wrong
+    if url:
+        return {"local": settings | {"base_url": url}}
+    vendor = name.upper()
+    if not is_set(vendor):
+        raise click.UsageError(f"set {vendor}_API_KEY, or give a local server with --model-url")
+    if os.environ.get(f"{vendor}_API_KEY"):
+        settings["api_key"] = f"env:{vendor}_API_KEY"
+    return {name: settings | {"base_url": os.environ.get(f"{vendor}_BASE_URL") or None}}
+
+
+def _welcome(config: Config, state: StateDir) -> None:
+    url = f"http://127.0.0.1:{config.api.port}"
+    pointer.write([url], state.path)
+    agent = config.agents["default"]
+    model = f"{agent.model} ({agent.provider})"
+    if agent.provider == "echo":
+        model = "none, so the agent only echoes; choose one with --model"
+    keelctl = shlex.quote(str(Path(sys.argv[0]).with_name("keelctl")))
+    password = shlex.quote(str(state.path / "password"))
+    click.echo(
+        f"keeld is ready at {url}\n"
+        f"  model:  {model}\n"
+        f"  chat:   {keelctl} chat\n"
+        f'  curl:   curl -H "Authorization: Bearer $(cat {password})" {url}/v1/sessions\n'
+        "Ctrl-C stops it; the sessions stay."
+    )

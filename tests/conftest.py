@@ -1,0 +1,77 @@
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.mock_model import MockModel
+from tests.support.node import Node
+from tests.support.postgres import Cluster
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster.start() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def database(cluster):
+    return cluster.create_database()
+
+
+@pytest.fixture
+def model():
+    with MockModel() as model:
+        yield model
+
+
+@contextmanager
+def node_maker(folder, database):
+    """Yields `make(name, **config)`. No node may log a traceback, which would be a bug."""
+    made = []
+
+    def make(name="a", database=database, **config):
+        made.append(Node(folder / name, database, name, **config))
+        stack.callback(made[-1].close)
+        return made[-1]
+
+    with ExitStack() as stack:
+        yield make
+    for node in made:
+        text = node.log_file.read_text() if node.log_file.exists() else ""
+        print(f"--- {node.name}\n{text[-6000:]}")
+        assert "Traceback" not in text
+
+
+@pytest.fixture
+def make_node(tmp_path, database):
+    """Nodes on this test's own database, not yet started."""
+    with node_maker(tmp_path, database) as make:
+        yield make
+
+
+@pytest.fixture
+def start_nodes(make_node):
+    """`a, b = start_nodes("ab", **config)` starts them side by side."""
+
+    def start(names, **config):
+        nodes = [make_node(name, **config).spawn() for name in names]
+        return [node.wait_ready() for node in nodes]
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def make_shared_node(tmp_path_factory, cluster):
+    """As `make_node`, for a module's fixture: a start costs a second or two."""
+    with node_maker(tmp_path_factory.mktemp("nodes"), cluster.create_database()) as make:
+        yield make
