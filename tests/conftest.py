@@ -75,3 +75,9 @@ def make_shared_node(tmp_path_factory, cluster):
     """As `make_node`, for a module's fixture: a start costs a second or two."""
     with node_maker(tmp_path_factory.mktemp("nodes"), cluster.create_database()) as make:
         yield make
+
+
+@pytest.fixture
+def on_model(model):
+    """The configuration of a node whose default agent calls the mock model."""
+    return {"providers": {"mock": model.provider()}}

@@ -1,0 +1,57 @@
+import pytest
+
+from keeld.store.pool import Pool, open_bridge
+from keeld.store.schema import migrate
+from keeld.store.statements import MIGRATIONS, Migration
+from tests.support.node import ok
+from tests.support.postgres import sql
+from tests.support.store import open_stores
+
+NEXT = len(MIGRATIONS) + 1
+
+
+async def upgrade(url, text):
+    """Migrate as a later release would."""
+    later = [*MIGRATIONS, Migration.parse(f"{NEXT:04}_later", text)]
+    async with open_bridge():
+        await Pool(url, 1, 30).run(lambda connection: migrate(connection, later))
+
+
+def test_migrations_are_numbered_without_gaps():
+    assert [step.version for step in MIGRATIONS] == list(range(1, NEXT))
+
+
+async def test_nodes_that_start_together_migrate_once(database):
+    async with open_stores(database, count=6) as stores:
+        await stores[-1].check()
+    assert sql(database, "SELECT count(*) FROM keeld.migrations") == [[str(len(MIGRATIONS))]]
+
+
+async def test_a_failing_migration_changes_nothing(database):
+    with pytest.RaisesGroup(pytest.RaisesExc(match="division by zero"), flatten_subgroups=True):
+        await upgrade(database, "CREATE TABLE keeld.half (); SELECT 1 / 0")
+    assert sql(database, "SELECT to_regnamespace('keeld')") == [[""]]
+
+
+async def test_a_newer_database_is_refused(database, make_node):
+    await upgrade(database, "ALTER TABLE keeld.sessions DROP COLUMN title")
+    node = make_node().spawn()
+    assert node.process.wait(60) == 1
+    assert f"needs a keeld that knows schema version {NEXT}" in node.log_file.read_text()
+
+
+async def test_a_node_goes_on_through_a_compatible_migration_but_not_another(database, make_node):
+    node = make_node().start()
+    session = node.session()
+    node.ask(session, "before")
+    await upgrade(
+        database,
+        f"-- compatible with: {NEXT - 1}\nALTER TABLE keeld.sessions ADD COLUMN extra integer",
+    )
+    assert node.ask(session, "after")["reply"] == "echo: after"
+    assert node.run(session)["status"] == "done"
+    node.kill()
+    assert node.start().ask(session, "again")["reply"] == "echo: again"
+
+    sql(database, f"INSERT INTO keeld.migrations VALUES ({NEXT + 1}, 'breaking', {NEXT + 1})")
+    assert "upgrade keeld" in ok(node.get("/v1/ready"), 503)["error"]
