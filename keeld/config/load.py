@@ -7,24 +7,8 @@ from pathlib import Path
 import yaml
 from msgspec.structs import replace
 
-from keeld.config.reader import ConfigError, Reader
+from keeld.config.reader import ConfigError, Reader, check_size, read_text
 from keeld.config.schema import DEFAULT_AGENT, ECHO, Agent, Config, Model, Provider
-
-MAX_FILE_BYTES = 1 << 20
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ConfigError("the file is larger than 1 MiB")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"cannot read the file: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError("not UTF-8 text; save the file as UTF-8", line=line) from None
 
 
 def load(path: Path) -> Config:
@@ -34,20 +18,31 @@ def load(path: Path) -> Config:
 def parse(text: str, folder: Path) -> Config:
     """Relative paths in `text` start at `folder`."""
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        config = Reader(folder).read(root, Config, "") if root else Config()
+        if (root := _compose(text)) is None:
+            return complete(Config())
+        check_size(root)
+        return complete(Reader(folder).read(root, Config, ""))
+    except RecursionError:
+        raise ConfigError("nested too deeply; flatten it") from None
+
+
+def _compose(text: str) -> yaml.Node | None:
+    try:
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         # Not str(error): that quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else None
         problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "undefined alias" in problem or "undefined tag" in problem:  # these quote the value
+            problem = "an unknown alias or tag; put a value that starts with * or ! in quotes"
         hint = "; indent with spaces, not tabs" if "\\t" in problem else ""
         raise ConfigError(f"not valid YAML: {problem}{hint}", line=line) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError("a control character; save the file as UTF-8 text", line=line) from None
-    except RecursionError:
-        raise ConfigError("nested too deeply, or an alias contains itself") from None
-    return complete(config)
+    except (ValueError, OverflowError):
+        raise ConfigError("a \\U escape names no character; put paths in single quotes") from None
+    return root
 
 
 def complete(config: Config) -> Config:

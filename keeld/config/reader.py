@@ -6,6 +6,8 @@ duplicate keys, and keeps `password: 012345` or `id: no` the text that was typed
 
 import difflib
 import os
+import re
+from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 from types import NoneType, UnionType
@@ -17,6 +19,12 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from keeld.config.values import Address, Mistake, Network, Secret, Section
 
+MAX_FILE_BYTES = 1 << 20
+# Both count an anchored value again for each alias of it.
+MAX_VALUES = 50_000
+MAX_CHARACTERS = 16 << 20
+
+_STANDARD_TAG = "tag:yaml.org,2002:"
 _EXPECTED: dict[Any, str] = {
     str: "text",
     int: "a whole number",
@@ -36,14 +44,49 @@ class ConfigError(Exception):
         place = [f"line {line}"] if line else []
         super().__init__(": ".join([*place, *filter(None, [key]), problem]))
         self.key = key
+        self.problem = problem
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError("the file is larger than 1 MiB")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read the file: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError("not UTF-8 text; save the file as UTF-8", line=line) from None
+
+
+def check_size(root: Node) -> None:
+    """Refuse a small file whose aliases make a huge one, before any work is spent on it."""
+    unvisited, values, characters = [root], 1, 0
+    while unvisited:
+        node = unvisited.pop()
+        if isinstance(node, ScalarNode):
+            characters += len(node.value)
+        else:
+            is_list = isinstance(node, SequenceNode)
+            children = node.value if is_list else [each for pair in node.value for each in pair]
+            values += len(children)
+            unvisited += children
+        if values > MAX_VALUES or characters > MAX_CHARACTERS:
+            raise ConfigError(
+                f"more than {MAX_VALUES} values or 16 MiB once aliases are expanded; use fewer"
+            )
 
 
 class Reader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._yaml = yaml.SafeLoader("")
 
     def read(self, node: Node, kind: Any, key: str) -> Any:
+        # To YAML, `password: !abc` is a tag on an empty text, which would turn authentication off.
+        if not node.tag.startswith(_STANDARD_TAG) or _is_bare_tag(node):
+            raise _error(node, key, "a leading ! makes a YAML tag; put the value in quotes")
         origin, args = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):
             return self._choice(node, [arg for arg in args if arg is not NoneType], key)
@@ -72,6 +115,9 @@ class Reader:
         values, places = {}, {}
         for name, value in self._pairs(node, key):
             if name.value not in fields:
+                start, *rest = re.split("[:=]", name.value)
+                if rest:  # which may be a secret
+                    raise _error(name, prefix + start, "put a colon and a space before the value")
                 raise _error(name, prefix + name.value, _unknown(name.value, list(fields)))
             places[name.value] = name
             if not _is_null(value):
@@ -89,6 +135,8 @@ class Reader:
     def _pairs(self, node: Node, key: str) -> list[tuple[ScalarNode, Node]]:
         if _is_null(node):
             return []
+        if isinstance(node, ScalarNode) and ":\xa0" in node.value:
+            raise _error(node, key, "a no-break space follows a colon; type a plain space")
         if not isinstance(node, MappingNode):
             raise _error(node, key, "expected keys and values, such as `name: value`")
         # An anchored mapping is visited once for each alias, so merge into a copy.
@@ -97,6 +145,8 @@ class Reader:
         for name, value in node.value:
             if not isinstance(name, ScalarNode):
                 raise _error(name, key, "a key must be plain text")
+            if not name.value.isprintable():
+                raise _error(name, key, f"the key {name.value[:80]!r} has an invisible character")
             if name.value in seen:
                 raise _error(name, f"{key}.{name.value}".lstrip("."), "duplicate key; keep one")
             seen.add(name.value)
@@ -112,7 +162,17 @@ class Reader:
             return self.read(node, dict[str, Any], key)
         if isinstance(node, SequenceNode):
             return list(self.read(node, tuple[Any, ...], key))
-        return msgspec.to_builtins(self._yaml.construct_object(node))
+        if _is_null(node):
+            return None
+        if node.tag == f"{_STANDARD_TAG}bool":
+            return self._scalar(node, bool, key)
+        text = self._scalar(node, str, key)
+        if isinstance(node, ScalarNode) and node.style is None:  # YAML 1.1 takes 1e-5 for text
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(text, type=int | float)
+        if node.tag in (f"{_STANDARD_TAG}int", f"{_STANDARD_TAG}float"):
+            raise _error(node, key, f"write {text[:80]!r} as JSON would, or put it in quotes")
+        return text
 
     def _scalar(self, node: Node, kind: Any, key: str) -> Any:
         if not isinstance(node, ScalarNode):
@@ -123,7 +183,9 @@ class Reader:
             return self._secret(node, key)
         plain = get_args(kind)[0] if get_origin(kind) is Annotated else kind
         try:
-            if "\0" in text or text.encode().decode() != text:
+            # JSON escapes an emoji as two surrogates, which PyYAML leaves apart.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16")
+            if "\0" in text:
                 raise ValueError
             if kind is Path:
                 return self._path(text)
@@ -134,7 +196,7 @@ class Reader:
             if plain in (int, float):  # YAML would read 010 as eight, and 1:30 as ninety
                 return msgspec.convert(plain(text), kind)
             if plain is bool:
-                return self._yaml.bool_values[text.lower()]
+                return yaml.SafeLoader.bool_values[text.lower()]
             return msgspec.convert(text.lower() if get_origin(kind) is Literal else text, kind)
         except (ValueError, KeyError, msgspec.ValidationError):
             # A URL that is refused for its credentials must not be repeated.
@@ -142,16 +204,21 @@ class Reader:
             raise _error(node, key, f"expected {_expected(kind)}{shown}") from None
 
     def _secret(self, node: ScalarNode, key: str) -> Secret:
-        source, _, name = node.value.partition(":")
+        if not node.value.strip().isprintable() or node.value.isspace():
+            raise _error(node, key, "a secret must be one line of printable text")
+        if re.fullmatch(r"\$\{.*\}", node.value):
+            raise _error(node, key, "${NAME} is not expanded; write env:NAME")
+        source, _, name = node.value.strip().partition(":")
         name = name.strip()
         if source == "env":
             value = os.environ.get(name, "").strip()
         elif source == "file":
+            if not name:
+                raise _error(node, key, "give a path after file:")
             try:
-                value = self._path(name).read_text("utf-8-sig").strip()
-            except (OSError, ValueError) as error:
-                reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
-                raise _error(node, key, f"cannot read {self._path(name)}: {reason}") from None
+                value = read_text(self._path(name)).strip()
+            except ConfigError as error:
+                raise _error(node, key, f"{self._path(name)}: {error}") from None
         else:
             value = node.value.strip()
         # An empty password turns authentication off, which must never happen by accident.
@@ -172,7 +239,11 @@ def _error(node: Node, key: str, problem: str) -> ConfigError:
 
 
 def _is_null(node: Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
+    return node.tag == f"{_STANDARD_TAG}null"
+
+
+def _is_bare_tag(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not (node.value or node.style or _is_null(node))
 
 
 def _is_section(kind: Any) -> bool:

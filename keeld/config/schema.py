@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta
 
@@ -12,6 +13,7 @@ from keeld.config.values import (
     Millis,
     MillisOrZero,
     Mistake,
+    ModelName,
     Name,
     Network,
     Port,
@@ -101,12 +103,16 @@ class Provider(Section, frozen=True):
     api_key: Secret | None = None
     idle_timeout_ms: Millis = 300_000
     retry_for_ms: MillisOrZero = 600_000
-    models: dict[str, Model] = {}
+    models: dict[ModelName, Model] = {}
     # Which field carries the output limit. Unset: the new one to OpenAI, the old one elsewhere.
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
     prompt_caching: bool = True
 
     def __post_init__(self) -> None:
+        try:
+            _ = urlsplit(self.base_url or "").port
+        except ValueError as error:
+            raise Mistake("base_url", f"not a usable URL: {error}") from None
         if not self.models:
             raise Mistake("models", "list at least one, such as {small: {context_window: 8192}}")
 

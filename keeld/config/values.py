@@ -18,6 +18,9 @@ Name = Annotated[
         description="a name of at most 64 letters, digits, dots, dashes and underscores",
     ),
 ]
+ModelName = Annotated[
+    str, Meta(min_length=1, max_length=256, description="a model's name, of 1 to 256 characters")
+]
 Url = Annotated[
     str,
     Meta(
