@@ -1,6 +1,7 @@
 """Opaque cursors for keyset pagination."""
 
 import base64
+from datetime import UTC, datetime
 from typing import TypeVar
 
 import msgspec
@@ -8,6 +9,14 @@ import msgspec
 from keeld.errors import Invalid
 
 T = TypeVar("T")
+
+EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
+LATEST = datetime(9999, 1, 1, tzinfo=UTC)
+
+
+def bounded(moment: datetime) -> datetime:
+    """A client's time may lie so near the calendar's ends that it overflows on its way to UTC."""
+    return max(EARLIEST, min(moment, LATEST))
 
 
 def encode(*position: object) -> str:

@@ -1,7 +1,6 @@
 """Sessions, and what clients ask of them: input, a run, a cancel."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from uuid import UUID
 
 import msgspec
@@ -27,8 +26,6 @@ from keeld.wire.sessions import (
 
 MAX_QUEUED_RUNS = 1000  # in one session
 TITLE_LENGTH = 60
-
-_NEWEST = (datetime(9999, 1, 1, tzinfo=UTC), 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,14 +136,17 @@ class Sessions:
         return _view(await self._row("read_session", tenant, id))
 
     async def page(self, tenant: UUID, wanted: SessionFilter) -> SessionPage:
-        start = cursors.decode(wanted.after, tuple[Instant, Seq]) if wanted.after else _NEWEST
+        updated, sid = cursors.LATEST, 0
+        if wanted.after:
+            updated, sid = cursors.decode(wanted.after, tuple[Instant, Seq])
         columns = {"user_name": wanted.user, "agent": wanted.agent, "status": wanted.run_status}
         given = {column: value for column, value in columns.items() if value is not None}
         filters = "".join(f" AND {column} = ${n}" for n, column in enumerate(given, 5))
         rows = await self._pool.fetch(
             SQL["list_sessions"].format(filters=filters),
             tenant,
-            *start,
+            cursors.bounded(updated),
+            sid,
             wanted.limit + 1,
             *given.values(),
         )

@@ -1,7 +1,6 @@
 """Tenants, their documents and their usage."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from uuid import UUID
 
 import msgspec
@@ -65,11 +64,8 @@ class Tenants:
         start = (UUID(int=0), "", "")
         if wanted.after:
             start = cursors.decode(wanted.after, tuple[UUID, Key, Key])
-        earliest, latest = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
-        span = [
-            max(earliest, min(moment, latest))
-            for moment in (wanted.since or earliest, wanted.until or latest)
-        ]
+        since, until = wanted.since or cursors.EARLIEST, wanted.until or cursors.LATEST
+        span = cursors.bounded(since), cursors.bounded(until)
         rows = await self._pool.fetch(SQL["usage_rows"], id, *span, *start, wanted.limit + 1)
         [sums] = await self._pool.fetch(SQL["usage_totals"], id, *span)
         more, rows = len(rows) > wanted.limit, rows[: wanted.limit]
