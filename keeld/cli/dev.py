@@ -18,6 +18,16 @@ from keeld.config.schema import Config
 from keeld.state import StateDir
 
 _TYPES = {"openai": "openai-chat-completions", "anthropic": "anthropic-messages"}
+# What the user typed, for each key of the document that is made from it.
+_SOURCES = {
+    "providers.local.base_url": "--model-url",
+    **{f"providers.{name}.models": "--model" for name in ("local", *_TYPES)},
+    **{
+        f"providers.{name}.{key}": f"{name}_{key}".upper()
+        for name in _TYPES
+        for key in ("base_url", "api_key")
+    },
+}
 
 
 @click.command()
@@ -54,7 +64,8 @@ def dev(
         try:
             config = parse(json.dumps(document, ensure_ascii=False), Path.cwd())
         except ConfigError as error:
-            raise BadConfiguration(str(error).removeprefix("line 1: ")) from None
+            source = _SOURCES.get(error.key, error.key)
+            raise BadConfiguration(f"{source}: {error.problem}") from None
         try:
             launch(config, state, on_ready=lambda: _welcome(config, state))
         finally:
@@ -83,7 +94,10 @@ def _providers(model: str, url: str | None, name: str | None) -> dict[str, objec
 
 def _welcome(config: Config, state: StateDir) -> None:
     url = f"http://127.0.0.1:{config.api.port}"
-    pointer.write([url], state.path)
+    try:
+        pointer.write([url], state.path)
+    except OSError as error:
+        click.echo(f"keelctl will not find this node ({error}); set XDG_STATE_HOME", err=True)
     agent = config.agents["default"]
     model = f"{agent.model} ({agent.provider})"
     if agent.provider == "echo":
