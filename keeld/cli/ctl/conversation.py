@@ -46,16 +46,21 @@ class Conversation:
     def ask(self, text: str, selection: Selection | None) -> Ending:
         """Show the reply as it comes. Ctrl-C cancels the run, and a second one is raised."""
         self._request_id, self._ending = str(uuid4()), None
+        sent = False
         with self._screen.working():
             try:
                 with self._stream() as items:
+                    sent = True
                     self._client.send(
                         self._session, text, request_id=self._request_id, selection=selection
                     )
                     while not self._ending:
                         self._show(next(items))
             except KeyboardInterrupt:
-                self._cancel()
+                if sent:
+                    self._cancel()
+                else:
+                    self._screen.error("Not sent.")
         return self._ending or "cancelled"
 
     def catch_up(self) -> None:

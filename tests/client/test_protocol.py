@@ -1,0 +1,129 @@
+"""The client's decisions on answers that today's daemon does not give, and its public face."""
+
+import subprocess
+import sys
+from uuid import uuid4
+
+import httpx2
+import pytest
+from httpx2 import Response, ServerSentEvent
+
+from keeld.client import ApiError, BadReply, Client
+from keeld.client._exchange import Call, Exchange
+from keeld.client._subscription import Subscription
+from keeld.wire.sessions import Enqueued
+
+A, B = "http://a.invalid", "http://b.invalid"  # never dialled
+READ = Call("GET", "/read", Enqueued)
+WRITE = Call("POST", "/write", Enqueued)
+
+
+@pytest.fixture
+def client():
+    with Client([A, B]) as client:
+        yield client
+
+
+def refusal(status, **headers):
+    return Response(status, json={"error": "not now"}, headers=headers)
+
+
+def test_unknown_reply_fields_are_ignored(client):
+    exchange = Exchange(client, READ)
+    exchange.answered(Response(200, json={"enqueued": True, "novelty": 1}))
+    assert exchange.reply == Enqueued(True)
+
+
+def test_another_servers_page_is_a_bad_reply(client):
+    page = Response(200, html="<h1>Welcome</h1>")
+    with pytest.raises(BadReply, match=A):
+        Exchange(client, READ).answered(page)
+    with pytest.raises(BadReply, match=A):
+        Subscription(client, "/", 0, False).opened(page)
+
+
+def test_each_node_rests_for_as_long_as_it_asked(client):
+    exchange = Exchange(client, READ)
+    exchange.answered(refusal(503, **{"Retry-After": "25"}))
+    assert (exchange.request().url, exchange.pause()) == (f"{B}/read", 0)
+    exchange.answered(refusal(429, **{"Retry-After": "15"}))
+    assert exchange.request().url == f"{B}/read"
+    assert 10 < exchange.pause() < 16
+
+
+def test_a_feature_that_is_off_everywhere_is_not_waited_for(client):
+    exchange = Exchange(client, READ)
+    exchange.answered(refusal(503))
+    with pytest.raises(ApiError, match="not now"):
+        exchange.answered(refusal(503))
+
+
+@pytest.mark.parametrize(
+    "response", [Response(502, html="Bad Gateway"), refusal(503, **{"Retry-After": "1"})]
+)
+def test_a_doubtful_failure_repeats_a_read_but_not_a_write(client, response):
+    exchange = Exchange(client, READ)
+    exchange.answered(response)
+    assert exchange.request().url == f"{B}/read"
+    with pytest.raises(ApiError) as error:
+        Exchange(client, WRITE).answered(response)
+    assert error.value.status == response.status_code
+
+
+def test_a_write_that_never_left_is_sent_to_the_next_node(client):
+    exchange = Exchange(client, WRITE)
+    exchange.broke(httpx2.ConnectError("refused"))
+    assert exchange.request().url == f"{B}/write"
+
+
+def test_nodes_that_all_answer_early_are_not_asked_in_a_tight_loop(client, monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 1000)
+    exchange = Exchange(client, Call("GET", "/", Enqueued, until=lambda reply: reply.enqueued))
+    for _ in client.urls:
+        exchange.answered(Response(200, json={"enqueued": False}))
+    assert not exchange.done
+    assert exchange.pause() > 0
+
+
+def test_a_stream_passes_on_unknown_events_and_skips_unknown_frames(client):
+    read = Subscription(client, "/", 4, True).read
+    event = read(ServerSentEvent("novelty", '{"a":1}', "5"))
+    assert (event.seq, bytes(event.payload), event.decode()) == (5, b'{"a":1}', None)
+    assert read(ServerSentEvent("partial", '{"type":"novelty"}', "5")) is None
+    assert read(ServerSentEvent("notice", "{}", "5")) is None
+
+
+def test_a_stream_drops_a_repeat_and_refuses_a_gap(client):
+    read = Subscription(client, "/", 4, False).read
+    assert read(ServerSentEvent("user.message", "{}", "4")) is None
+    with pytest.raises(BadReply, match="event 6 after event 4"):
+        read(ServerSentEvent("user.message", "{}", "6"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"urls": []},
+        {"urls": "localhost:13740"},
+        {"urls": "http://a.invalid:99999"},
+        {"urls": "http://me:secret@a.invalid"},
+        {"urls": A, "password": "secret\nsecret"},
+        {"urls": A, "tenant": "acme"},
+    ],
+)
+def test_a_malformed_setting_is_refused_without_quoting_a_secret(settings):
+    with pytest.raises(ValueError) as error:
+        Client(**settings)
+    assert "secret" not in str(error.value)
+
+
+def test_an_id_cannot_reach_another_route(client):
+    with pytest.raises(ValueError, match="must be a UUID"):
+        client.session(f"{uuid4()}/../../runtime/status")
+
+
+def test_importing_the_client_loads_no_event_loop_or_daemon():
+    code = "import sys, keeld.client; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "keeld.client" in loaded
+    assert not loaded & {"asyncio", "trio", "quart", "asyncpg", "rich", "keeld.config"}
