@@ -1,5 +1,8 @@
 """Failures that are someone else's to fix. Any other exception is a bug of ours."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 
@@ -52,3 +55,14 @@ class Busy(Refusal):
 
 class Unavailable(Refusal):
     status = 503
+
+
+@contextmanager
+def surviving(doing: str) -> Iterator[None]:
+    """Around one round of a background task: no failure in it may end the daemon."""
+    try:
+        yield
+    except* Unavailable:
+        pass  # the next round tries again
+    except* Exception:
+        logging.getLogger(__name__).exception("%s failed", doing)

@@ -46,7 +46,7 @@ class ToolCall(Sparse, frozen=True, tag="toolCall"):
 Block = Text | Thinking | ToolCall
 
 
-class Selection(Sparse, frozen=True, forbid_unknown_fields=True):
+class Selection(Sparse, frozen=True):
     model_id: str
     provider_id: str | None = None
 
@@ -145,9 +145,12 @@ class Event(Record, frozen=True):
     run_id: UUID | None
 
     def decode(self) -> Payload | None:
-        """The typed payload, or None for a kind that a later release added."""
-        decoder = _DECODERS.get(self.kind)
-        return decoder.decode(self.payload) if decoder else None
+        """The typed payload, or None for a kind or shape that a later release added."""
+        try:
+            payload: Payload = _DECODERS[self.kind].decode(self.payload)
+        except (KeyError, msgspec.ValidationError):
+            return None
+        return payload
 
 
 PartialType = Literal["assistant.delta", "thinking.delta", "reset"]

@@ -35,6 +35,7 @@ class Run:
     params: Sampling | None = None
     last_reply: AssistantMessage | None = None
     turns: int = 0
+    turns_on_input: int = 0  # since it last took up an input
     input_tokens: int = 0
     output_tokens: int = 0
 
@@ -105,6 +106,7 @@ class Conversation:
         self.open_calls = {call.id: call for call in message.calls}
         run.last_reply = message
         run.turns += 1
+        run.turns_on_input = 1 if message.input_seqs else run.turns_on_input + 1
         run.input_tokens += message.usage.input_tokens
         run.output_tokens += message.usage.output_tokens
 

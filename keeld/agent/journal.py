@@ -119,10 +119,11 @@ class Journal:
         """Leave the run for another attempt."""
         await self._write(Write(release=True, despite_cancel=True))
 
-    async def recover(self) -> None:
-        """After an interruption, learn whether a write that was under way has landed.
+    async def refresh(self) -> None:
+        """Catch up with the log.
 
-        A later step shuts out any earlier one that is still on its way.
+        This also settles the fate of a write that was interrupted, since a later step shuts out
+        any earlier one that is still on its way.
         """
         await self._write(Write(despite_cancel=True))
 

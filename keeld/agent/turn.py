@@ -62,6 +62,8 @@ class _Loop:
         self._document = document
         self._should_leave = should_leave
         self._streamed = journal.lease.attempt > 1  # viewers may hold pieces of a void reply
+        self._failing_since: float | None = None
+        self._backoff = FIRST_BACKOFF
 
     async def run(self) -> None:
         while not self._journal.ended:
@@ -80,8 +82,8 @@ class _Loop:
         elif conversation.open_calls:
             calls = conversation.open_calls.values()
             await journal.append(*(failure(c, f"There is no tool {c.name!r}.") for c in calls))
-        elif run.turns >= (agent := self._agent()).max_turns:
-            error = f"the run made {run.turns} model calls, which is this agent's max_turns"
+        elif run.turns_on_input >= (agent := self._agent()).max_turns and not run.unanswered:
+            error = f"the run reached this agent's max_turns, {agent.max_turns} model calls"
             await journal.finish("failed", "maxTurns", error=error)
         elif reply := await self._ask(agent):
             if reply.calls or len(journal.run.unanswered) > len(reply.input_seqs):
@@ -106,7 +108,7 @@ class _Loop:
         return agent
 
     async def _ask(self, agent: Agent) -> AssistantMessage | None:
-        """None if the run should move on to another node before there is a reply."""
+        """None after a failure that may pass, once it is time to try again."""
         journal = self._journal
         answering = tuple(journal.run.unanswered)
         prompt = Prompt(
@@ -116,9 +118,12 @@ class _Loop:
             messages=journal.conversation.transcript(journal.lease.run_id),
             params=agent.params,
         )
-        completion = await self._persist(prompt)
-        if completion is None:
+        try:
+            completion = await self._call(prompt)
+        except ProviderError as error:
+            await self._pause(prompt.provider, error)
             return None
+        self._failing_since, self._backoff = None, FIRST_BACKOFF
         return AssistantMessage(
             role="assistant",
             content=completion.content,
@@ -129,28 +134,24 @@ class _Loop:
             usage=completion.usage,
         )
 
-    async def _persist(self, prompt: Prompt) -> Completion | None:
-        settings = self._config.providers[prompt.provider]
-        give_up: float | None = None
-        backoff = FIRST_BACKOFF
-        while True:
-            try:
-                return await self._call(prompt)
-            except ProviderError as error:
-                now = trio.current_time()
-                give_up = give_up or now + settings.retry_for_ms / 1000
-                again = now + max(error.retry_after or 0, random.uniform(backoff / 2, backoff))
-                if not error.transient or again > give_up:
-                    raise
-                log.warning(
-                    "a model call failed, and will be made again",
-                    extra={"provider": prompt.provider, "error": str(error)},
-                )
-            backoff = min(2 * backoff, MAX_BACKOFF)
-            while trio.current_time() < again:  # a pause is a step boundary too
-                if self._should_leave():
-                    return None
-                await trio.sleep_until(min(again, trio.current_time() + FIRST_BACKOFF))
+    async def _pause(self, provider: str, error: ProviderError) -> None:
+        """Raises `error` if the call is not to be made again."""
+        now = trio.current_time()
+        self._failing_since = self._failing_since or now
+        give_up = self._failing_since + self._config.providers[provider].retry_for_ms / 1000
+        again = now + max(error.retry_after or 0, random.uniform(self._backoff / 2, self._backoff))
+        if not error.transient or again > give_up:
+            raise error
+        log.warning(
+            "a model call failed, and will be made again",
+            extra={"provider": provider, "error": str(error)},
+        )
+        self._backoff = min(2 * self._backoff, MAX_BACKOFF)
+        # A pause is a step boundary: the run may leave during it, and takes guides after it.
+        with trio.move_on_at(again):
+            while not self._should_leave():  # noqa: ASYNC110 (several things decide it)
+                await trio.sleep(FIRST_BACKOFF)
+        await self._journal.refresh()
 
     async def _call(self, prompt: Prompt) -> Completion:
         counts = self._turns.counts

@@ -68,7 +68,7 @@ class Attempt:
                 log.exception("a run failed on a bug in keeld", extra=self.log_fields())
                 error = "internal error; the log of the node that ran it has the details"
             if not journal.ended:
-                await journal.recover()
+                await journal.refresh()
 
         while not journal.ended:
             try:

@@ -12,7 +12,7 @@ from keeld.agent.conversation import Conversation
 from keeld.agent.journal import Journal
 from keeld.agent.turn import Turns
 from keeld.config.live import Live
-from keeld.errors import Unavailable
+from keeld.errors import surviving
 from keeld.metrics import counter, gauge
 from keeld.runs.attempt import Attempt
 from keeld.runs.fairness import Fairness
@@ -166,7 +166,7 @@ class Executor:
     async def _keep_surveying(self) -> None:
         while True:
             self._survey_now = trio.Event()
-            with suppress(Unavailable):
+            with surviving("surveying"):
                 self._survey = survey = await self._store.leases.survey(
                     claiming=self.claiming, settled=self._store.settled
                 )
@@ -185,7 +185,7 @@ class Executor:
             if wanted <= 0:
                 self._starved = True
                 continue
-            with suppress(Unavailable):
+            with surviving("looking for runs"):
                 candidates = await self._store.leases.candidates(wanted)
                 self._starved = len(candidates) >= wanted
                 async with trio.open_nursery() as claims:
@@ -193,7 +193,7 @@ class Executor:
                         claims.start_soon(self._claim, candidate.session)
 
     async def _claim(self, session: Session) -> None:
-        with suppress(Unavailable):
+        with surviving("claiming a run"):
             if await self._store.leases.claim(session) == "claimed":
                 self._backlog = max(self._backlog - 1, 0)
             if self._starved:
@@ -206,7 +206,7 @@ class Executor:
             await trio.sleep(min(lease_ms / 10_000, SURVEY_INTERVAL))
             soon = trio.current_time() + 0.65 * lease_ms / 1000
             if due := [a for a in self._attempts.values() if a.lease.expires < soon]:
-                with suppress(Unavailable):
+                with surviving("renewing leases"):
                     await self._renew(due, lease_ms)
             for attempt in self._attempts.values():
                 attempt.note_renewal()
@@ -224,5 +224,5 @@ class Executor:
                 self._nursery.start_soon(self._renew_in_turn, attempt.journal)
 
     async def _renew_in_turn(self, journal: Journal) -> None:
-        with suppress(Unavailable):
+        with surviving("renewing a lease"):
             await self._store.leases.renew_in_turn(journal.lease)

@@ -110,6 +110,7 @@ class Intake:
         may_repeat = asked.request_id is not None
         if not asked.wait:
             return _receipt(message, await self._submit(session, message, may_repeat))
+        self._store.feed.admit(self._live.config.api.max_streams)
         with self._store.feed.subscribe(session, 0) as subscription:
             receipt = await self._submit(session, message, may_repeat)
             subscription.start_at(receipt.seq)

@@ -10,7 +10,7 @@ import msgspec
 import trio
 from msgspec import Raw, Struct
 
-from keeld.errors import Busy
+from keeld.errors import Busy, Unavailable
 from keeld.events import Event, Payload
 from keeld.store.batcher import Batcher
 from keeld.store.feed import Feed
@@ -22,6 +22,7 @@ from keeld.store.statements import SQL
 MAX_QUEUED_CHANGES = 1024
 MAX_QUEUED_BYTES = 32 << 20
 
+_BUSY_PAUSES = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.5, 0.5, 0)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -93,7 +94,12 @@ class Commits:
             change = _Change((0, subject.sid), subject, arguments, encoded)
         else:
             change = _Change((1, subject.int), None, arguments)
-        return await self.batcher.submit(change, sum(len(data) for _, data in encoded))
+        size = sum(len(data) for _, data in encoded)
+        for pause in _BUSY_PAUSES:
+            if (outcome := await self.batcher.submit(change, size)).status != "busy":
+                return outcome
+            await trio.sleep(pause)
+        raise Unavailable("this session is locked in the database; try again", retry_after=1)
 
     async def _commit(self, changes: list[_Change]) -> list[Outcome]:
         order = sorted(range(len(changes)), key=lambda index: changes[index].order)

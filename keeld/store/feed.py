@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import trio
 
-from keeld.errors import Unavailable
+from keeld.errors import Busy, Unavailable
 from keeld.events import AssistantMessage, Event, Partial, PartialType, RunFinished
 from keeld.store.logs import Logs
 from keeld.store.model import NoSuchSession, Session
@@ -43,6 +43,7 @@ class Subscription:
         self._replied = 0  # pieces from before this event are out of date
         self._events: deque[Event] = deque()
         self._pieces: deque[_Piece] = deque()
+        self._overflowed: int | None = None
         self._size = 0
         self._wake = trio.Event()
 
@@ -104,9 +105,13 @@ class Subscription:
         self.advance(events[-1].seq)
 
     def add_partial(self, after: int, partial: Partial) -> None:
+        if after == self._overflowed and partial.type != "reset":
+            return  # the rest of a reply whose start was dropped
+        self._overflowed = None
         self._size += len(partial.delta) + 8
         if self._size > MAX_QUEUED_BYTES:
             self._pieces = deque([_Piece(after, "reset", [])])
+            self._overflowed = after
         elif self._pieces and (self._pieces[-1].after, self._pieces[-1].type) == (
             after,
             partial.type,
@@ -136,10 +141,14 @@ class Feed:
     def __init__(self, logs: Logs) -> None:
         self._logs = logs
         self._subscribers: dict[int, list[Subscription]] = {}
-        self.streams = 0
+        self.count = 0
 
     def __iter__(self) -> Iterator[Subscription]:
         return (each for group in self._subscribers.values() for each in group)
+
+    def admit(self, most: int) -> None:
+        if self.count >= most:
+            raise Busy("this node has too many open streams and waiting requests", retry_after=1)
 
     @contextmanager
     def subscribe(
@@ -148,11 +157,11 @@ class Feed:
         subscription = Subscription(self._logs, session, after, is_stream, partials)
         group = self._subscribers.setdefault(session.sid, [])
         group.append(subscription)
-        self.streams += is_stream
+        self.count += 1
         try:
             yield subscription
         finally:
-            self.streams -= is_stream
+            self.count -= 1
             group.remove(subscription)
             if not group:
                 del self._subscribers[session.sid]

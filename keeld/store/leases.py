@@ -103,7 +103,7 @@ class Leases:
             despite_cancel=write.despite_cancel,
             **arguments,
         )
-        if outcome.status == "fenced":
+        if outcome.status in ("fenced", "missing"):
             raise LeaseLost
         if outcome.status == "cancelled":
             raise RunCancelled
@@ -120,7 +120,6 @@ class Leases:
             list(by_sid),
             [lease.epoch for lease in by_sid.values()],
             lease_ms,
-            timeout=max(lease_ms / 4000, 1),
         )
         for sid, _, renewed in rows:
             if renewed:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 import trio
 
 from keeld.store.model import Identity
-from keeld.store.pool import Connection, Outage, Pool
+from keeld.store.pool import Connection, Pool
 from keeld.store.statements import SQL
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ class News:
         while True:
             try:
                 fresh = await self._pool.run(self._ping)
-            except Outage as outage:
-                self._note_loss(str(outage.__cause__))
+            except Exception as error:
+                self._note_loss(repr(error.__cause__ or error))
                 await trio.sleep(random.uniform(0.1, MAX_RECONNECT_DELAY))
                 continue
             if fresh:

@@ -33,6 +33,8 @@ _OUTAGES = (
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
     asyncpg.ReadOnlySQLTransactionError,
+    asyncpg.TransactionRollbackError,  # as a deadlock with another node's migration
+    asyncpg.LockNotAvailableError,
 )
 
 

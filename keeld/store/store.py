@@ -3,7 +3,6 @@
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 from uuid import UUID
@@ -12,7 +11,7 @@ import asyncpg
 import trio
 
 from keeld.config.live import Live
-from keeld.errors import StartupError, Unavailable
+from keeld.errors import StartupError, Unavailable, surviving
 from keeld.metrics import counter, gauge
 from keeld.store import schema
 from keeld.store.commits import Commits
@@ -81,9 +80,11 @@ class Store:
         self.migrated = trio.Event()
         self._poll_now = trio.Event()
 
-        writing, leasing, self._reading = (
-            _Gated(url, size, timeout, self.migrated) for size in (1, 1, settings.pool_size - 2)
-        )
+        writing = _Gated(url, 1, timeout, self.migrated)
+        # A connection that has gone silent must be replaced well within a lease.
+        lease_timeout = min(timeout, max(live.config.runs.lease_ms / 4000, 1))
+        leasing = _Gated(url, 1, lease_timeout, self.migrated)
+        self._reading = _Gated(url, settings.pool_size - 2, timeout, self.migrated)
         self._direct = Pool(settings.direct_url.value if settings.direct_url else url, 1, timeout)
         self._pools = (writing, leasing, self._reading, self._direct)
 
@@ -136,7 +137,7 @@ class Store:
             due = trio.current_time() >= polled + self._live.config.api.heartbeat_ms / 1000
             if due or self._poll_now.is_set() or not self._news.listening:
                 self._poll_now, polled = trio.Event(), trio.current_time()
-                with suppress(Unavailable):
+                with surviving("polling for events"):
                     await self.feed.poll()
 
     def _hear(self, news: str) -> None:

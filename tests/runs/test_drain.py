@@ -30,6 +30,9 @@ def test_a_handoff_ends_streams_and_keeps_input_for_later(make_node):
     assert ok(node.post(f"/v1/sessions/{doomed}/cancel"))["status"] == "cancelled"
     assert [p["inputSeqs"] for p in payloads(node.events(doomed), "run.finished")] == [[1], [2]]
 
+    ok(node.post(f"/v1/sessions/{doomed}/run"), 202)
+    assert node.say(doomed, "guide", delivery="guide")["runId"] != node.run(doomed)["runId"]
+
     node.say(session, "during")
     assert node.run(session)["status"] == "pending"
     assert ok(node.post("/v1/runtime/resume", headers=ADMIN))["claiming"] is True

@@ -183,3 +183,21 @@ def test_a_full_queue_refuses_new_inputs_but_not_repeats(make_node, model):
     assert len(model.requests) == 1
     gate.open()
     assert replies(node.settled(sessions[2])) == ["re: hello"]
+
+
+def test_a_guide_is_answered_after_the_last_allowed_turn_and_between_retries(node, model):
+    asks = Say(calls=[Call("missing")])
+    model.script(asks, asks, Say("third turn", gate=(gate := Gate())))
+    session = node.session()
+    node.say(session, "hello")
+    assert gate.reached.wait(30)
+    node.say(session, "late", delivery="guide")
+    answer, model.respond = (
+        model.respond,
+        lambda r: answer(r) if "later" in r.last_text else Fail(503),
+    )
+    gate.open()
+    eventually(lambda: len(model.requests) > 3)
+    result = node.ask(session, "later", delivery="guide")
+    model.respond = answer
+    assert (result["runStatus"], result["reply"]) == ("done", "re: late\n\nlater")

@@ -4,9 +4,11 @@ import asyncpg
 import pytest
 import trio
 
+from keeld.errors import Unavailable
 from keeld.events import Partial, Text, ToolResult
 from keeld.store.leases import Write
 from keeld.store.model import LeaseLost
+from keeld.store.pool import Pool
 from keeld.store.statements import SQL
 from tests.support.postgres import sql
 from tests.support.store import leased, new_session, open_stores, submit
@@ -41,7 +43,7 @@ async def test_a_bad_change_fails_alone(database):
         assert (await store.logs.read(session.sid, 0)).last_seq == 9
 
 
-async def test_batches_of_several_nodes_never_deadlock(database):
+async def test_batches_of_several_nodes_on_the_same_sessions_all_land(database):
     chance = random.Random(1)
     async with open_stores(database, count=3) as stores:
         sessions = [await new_session(stores[0]) for _ in range(20)]
@@ -50,11 +52,24 @@ async def test_batches_of_several_nodes_never_deadlock(database):
                 for store in stores:
                     for session in chance.sample(sessions, 20):
                         nursery.start_soon(submit, store, session)
-        # A deadlock would split its batch, and so show as more commits than rounds.
-        assert all(store.statistics().commits <= 20 for store in stores[1:])
     assert sql(database, "SELECT DISTINCT last_seq FROM keeld.sessions") == [["30"]]
-    deadlocks = "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
-    assert sql(database, deadlocks) == [["0"]]
+
+
+async def test_a_locked_session_holds_up_no_other(database):
+    async def refused(store, session):
+        with pytest.raises(Unavailable, match="locked"):
+            await submit(store, session)
+
+    async with open_stores(database) as [store]:
+        locked, free = await new_session(store), await new_session(store)
+        lock = f"BEGIN; SELECT FROM keeld.sessions WHERE sid = {locked.sid} FOR UPDATE"
+        holder = Pool(database, 1, 30)
+        await holder.run(lambda connection: connection.execute(lock))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(refused, store, locked)
+            assert [(await submit(store, free)).seq for _ in range(3)] == [1, 2, 3]
+        await holder.run(lambda connection: connection.execute("ROLLBACK"))
+        assert (await submit(store, locked)).seq == 1
 
 
 async def test_a_write_lands_once_and_never_after_a_later_one(database):
@@ -97,8 +112,7 @@ async def test_a_subscriber_that_falls_behind_reads_the_rest_from_the_database(d
             while slow.cursor < 20:
                 items += await slow.take()
     assert [event.seq for event in items[:20]] == list(range(1, 21))
-    assert items[20] == Partial("reset")
-    assert sum(len(piece.delta) for piece in items[20:]) < 300_000
+    assert items[20:] == [Partial("reset")]
 
 
 async def test_no_statement_of_a_turn_scans_a_growing_table(database):

@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from keeld.api.call import Access, ApiRoutes, Call
-from keeld.errors import Busy, Invalid, Unavailable
+from keeld.errors import Invalid, Unavailable
 from keeld.events import Event, Partial
 from keeld.net import sse
 from keeld.net.routing import Send, Stream
@@ -58,8 +58,7 @@ async def stream_events(call: Call, session_id: UUID, query: StreamOptions) -> S
         feed = node.store.feed
         if node.drain.mode:
             raise Unavailable("this node is draining; try again or use another", retry_after=1)
-        if feed.streams >= node.live.config.api.max_streams:
-            raise Busy("this node has too many open streams; close some", retry_after=1)
+        feed.admit(node.live.config.api.max_streams)
         with feed.subscribe(session, after, is_stream=True, partials=query.partials) as reader:
             await reader.catch_up()
             await send(await _frames(reader))

@@ -32,26 +32,57 @@ BEGIN
     RETURN news;
 END $$;
 
--- Change `x` is carried out by `op_x`. An op answers with a status, and raises only for a bug.
--- The caller sorts the changes by session, so that two batches take their row locks in one order.
+-- Waits briefly for a row that another node's batch holds. NULL if it stays locked.
+CREATE FUNCTION code.await_row(wanted bigint, OUT s keeld.sessions)
+LANGUAGE plpgsql SET lock_timeout = '25ms' AS $$
+BEGIN
+    SELECT * INTO s FROM keeld.sessions WHERE sid = wanted FOR NO KEY UPDATE;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN;
+END $$;
+
+-- Change `x` is carried out by `op_x`, which is given the locked row of the session that the change
+-- names, if any. An op answers with a status, and raises only for a bug. A row that stays locked
+-- makes its change `busy`, to be sent again, and holds up no other. The caller sorts the changes
+-- by session, so that two batches take their locks in one order.
 --
 -- Plans are cached, and one made while a table was empty would go on scanning it as it grows.
 CREATE FUNCTION code.apply(
     key bigint, name text, lease_ms integer, slots integer, room integer, changes jsonb
-) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+) RETURNS text LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
 DECLARE
     me       code.caller := (key, name, lease_ms * interval '1 ms', slots, room);
+    patient  boolean := true;
     change   jsonb;
+    wanted   bigint;
+    s        keeld.sessions;
     outcome  jsonb;
     outcomes jsonb[] := '{}';
 BEGIN
     FOR change IN SELECT jsonb_array_elements(changes) LOOP
+        wanted := change->'sid';
+        SELECT * INTO s FROM keeld.sessions WHERE sid = wanted FOR NO KEY UPDATE SKIP LOCKED;
+        IF wanted IS NOT NULL AND NOT FOUND THEN
+            IF NOT EXISTS (SELECT FROM keeld.sessions WHERE sid = wanted) THEN
+                outcomes := outcomes || '{"status": "missing"}'::jsonb;
+                CONTINUE;
+            ELSIF patient THEN
+                s := code.await_row(wanted);
+            END IF;
+            IF s.sid IS NULL THEN
+                patient := false;
+                outcomes := outcomes || '{"status": "busy"}'::jsonb;
+                CONTINUE;
+            END IF;
+        END IF;
+
         -- The two ops of every turn are called directly, which saves planning the call.
         CASE change->>'op'
-            WHEN 'input' THEN outcome := code.op_input(me, change);
-            WHEN 'write' THEN outcome := code.op_write(me, change);
-            ELSE EXECUTE format('SELECT code.%I($1, $2)', 'op_' || (change->>'op'))
-                INTO outcome USING me, change;
+            WHEN 'input' THEN outcome := code.op_input(me, s, change);
+            WHEN 'write' THEN outcome := code.op_write(me, s, change);
+            ELSE EXECUTE format('SELECT code.%I($1, $2, $3)', 'op_' || (change->>'op'))
+                INTO outcome USING me, s, change;
         END CASE;
         IF outcome->'lease' <> 'null' AND change->>'op' <> 'write' THEN
             me.slots := me.slots - 1;

@@ -1,20 +1,16 @@
--- The steps that ops are made of. An op locks a session's row, passes it through these, and saves
--- it once, since each UPDATE of the row rewrites its index entries.
-
-CREATE FUNCTION code.lock(wanted bigint, OUT s keeld.sessions) LANGUAGE plpgsql AS $$
-BEGIN
-    SELECT * INTO s FROM keeld.sessions WHERE sid = wanted FOR NO KEY UPDATE;
-END $$;
+-- The steps that ops are made of. An op passes its session's row through these, and saves it
+-- once, since each UPDATE of the row rewrites its index entries.
 
 CREATE FUNCTION code.save(s keeld.sessions) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE keeld.sessions SET
         title = s.title, last_seq = s.last_seq, updated_at = s.updated_at,
         last_message_at = s.last_message_at, status = s.status, run_id = s.run_id, queue = s.queue,
-        doomed = s.doomed, guide_seq = s.guide_seq, cursor_seq = s.cursor_seq,
-        queued_at = s.queued_at, offered_at = s.offered_at, started_at = s.started_at,
-        attempts = s.attempts, deaths = s.deaths, last_error = s.last_error, loadout = s.loadout,
-        owner = s.owner, node = s.node, epoch = s.epoch, step = s.step, lease_until = s.lease_until
+        doomed = s.doomed, joinable = s.joinable, guide_seq = s.guide_seq,
+        cursor_seq = s.cursor_seq, queued_at = s.queued_at, offered_at = s.offered_at,
+        started_at = s.started_at, attempts = s.attempts, deaths = s.deaths,
+        last_error = s.last_error, loadout = s.loadout, owner = s.owner, node = s.node,
+        epoch = s.epoch, step = s.step, lease_until = s.lease_until
     WHERE sid = s.sid;
 END $$;
 
@@ -42,6 +38,7 @@ END $$;
 CREATE FUNCTION code.begin_run(INOUT s keeld.sessions, run uuid) LANGUAGE plpgsql AS $$
 BEGIN
     s.run_id := run;
+    s.joinable := true;
     s.queued_at := clock_timestamp();
     s.started_at := NULL;
     s.attempts := 0;

@@ -1,6 +1,7 @@
 -- What clients ask of a session, through any node.
 
-CREATE FUNCTION code.op_create(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION code.op_create(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     made bigint;
 BEGIN
@@ -15,17 +16,14 @@ END $$;
 
 -- Commits an input, and claims its run at once if the caller asks and the session is at rest.
 -- With no events, this queues a run that has no input of its own.
-CREATE FUNCTION code.op_input(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION code.op_input(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    before  keeld.sessions := code.lock((op->>'sid')::bigint);
     s       keeld.sessions := before;
     run     uuid := gen_random_uuid();
     status  text := 'queued';
     earlier record;
 BEGIN
-    IF s.sid IS NULL THEN
-        RETURN '{"status": "missing"}';
-    END IF;
     IF op->'may_repeat' THEN
         SELECT seq, run_id INTO earlier FROM keeld.events
         WHERE sid = s.sid AND request_id = op->>'request_id';
@@ -36,6 +34,7 @@ BEGIN
 
     IF NOT code.is_active(s.status) THEN
         s := code.begin_run(s, run);
+        s.joinable := op->'events' <> '[]';
         IF (op->'claim')::boolean AND me.slots > 0 THEN
             s := code.grant(s, me);
             status := 'claimed';
@@ -44,9 +43,9 @@ BEGIN
         ELSE
             RETURN '{"status": "full"}';
         END IF;
-    ELSIF op->'events' = '[]' THEN
+    ELSIF op->'events' = '[]' AND s.doomed <= cardinality(s.queue) THEN
         RETURN jsonb_build_object('status', 'repeat', 'run_id', s.run_id);
-    ELSIF (op->'guide')::boolean AND s.doomed = 0 THEN
+    ELSIF (op->'guide')::boolean AND s.joinable AND s.doomed = 0 THEN
         run := s.run_id;
         s.guide_seq := s.last_seq + 1;
         status := 'joined';
@@ -65,13 +64,13 @@ END $$;
 
 -- Dooms the current run and those queued behind it. Only an attempt ends a run, so where there is
 -- none the caller is given the lease. The outcome's run is the last of the doomed.
-CREATE FUNCTION code.op_cancel(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION code.op_cancel(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    before keeld.sessions := code.lock((op->>'sid')::bigint);
     s      keeld.sessions := before;
 BEGIN
-    IF s.sid IS NULL OR NOT code.is_active(s.status) THEN
-        RETURN jsonb_build_object('status', coalesce(s.status, 'missing'));
+    IF NOT code.is_active(s.status) THEN
+        RETURN jsonb_build_object('status', s.status);
     END IF;
     s.doomed := 1 + cardinality(s.queue);
     IF s.status = 'running' AND s.lease_until > clock_timestamp() THEN
@@ -82,7 +81,8 @@ BEGIN
     RETURN code.outcome('running', before, s, s.queue[cardinality(s.queue)]);
 END $$;
 
-CREATE FUNCTION code.op_configure(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION code.op_configure(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     latest integer;
 BEGIN

@@ -1,10 +1,9 @@
 -- What executors do: claim a run, write under its lease, and take back the leases of others.
 
-CREATE FUNCTION code.op_claim(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
-DECLARE
-    before keeld.sessions := code.lock((op->>'sid')::bigint);
+CREATE FUNCTION code.op_claim(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
-    IF before.status IS DISTINCT FROM 'pending' THEN
+    IF before.status <> 'pending' THEN
         RETURN '{"status": "taken"}';
     ELSIF me.slots <= 0 THEN
         RETURN '{"status": "full"}';
@@ -31,16 +30,16 @@ BEGIN
 END $$;
 
 -- The one way in which an attempt changes its session. It also renews the lease.
-CREATE FUNCTION code.op_write(me code.caller, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION code.op_write(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    before keeld.sessions := code.lock((op->>'sid')::bigint);
     s      keeld.sessions := before;
     step   integer := op->'step';
     events jsonb := op->'events';
     finish jsonb := op->'finish';
     used   jsonb := op->'usage';
 BEGIN
-    IF s.status IS DISTINCT FROM 'running' OR s.epoch <> (op->'epoch')::bigint
+    IF s.status <> 'running' OR s.epoch <> (op->'epoch')::bigint
             OR s.lease_until <= clock_timestamp() THEN
         RETURN '{"status": "fenced"}';
     ELSIF step <= s.step THEN
@@ -93,7 +92,7 @@ CREATE FUNCTION code.survey(
     me bigint, my_name text, my_home uuid, i_claim boolean, settled boolean, dead bigint[],
     OUT freed integer, OUT pending integer, OUT backlog integer, OUT peers_claim boolean,
     OUT present bigint[], OUT news text
-) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '2s' AS $$
 DECLARE
     s keeld.sessions;
 BEGIN

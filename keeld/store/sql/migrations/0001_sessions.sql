@@ -53,6 +53,7 @@ CREATE TABLE keeld.sessions (
     run_id          uuid,
     queue           uuid[] NOT NULL DEFAULT '{}',
     doomed          integer NOT NULL DEFAULT 0,  -- how many runs, from this one on, are cancelled
+    joinable        boolean NOT NULL DEFAULT true,  -- a run with no input takes no guide
     guide_seq       bigint NOT NULL DEFAULT 0,   -- a run cannot finish before it has seen this
     cursor_seq      bigint NOT NULL DEFAULT 0,
     queued_at       timestamptz,                 -- its place in line
