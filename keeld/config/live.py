@@ -1,8 +1,10 @@
 """The configuration in force."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+import trio
 
 from keeld.config.schema import Config
 
@@ -11,6 +13,7 @@ from keeld.config.schema import Config
 class Generation:
     number: int
     config: Config
+    superseded: trio.Event = field(default_factory=trio.Event, compare=False, repr=False)
 
     @cached_property
     def hash(self) -> str:
@@ -28,3 +31,7 @@ class Live:
     @property
     def config(self) -> Config:
         return self.generation.config
+
+    def activate(self, generation: Generation) -> None:
+        previous, self.generation = self.generation, generation
+        previous.superseded.set()

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
+from keeld.config.control import Observability
 from keeld.config.values import (
     LOOPBACK,
     Address,
@@ -143,3 +144,4 @@ class Config(Section, frozen=True):
     runs: Runs = Runs()
     providers: dict[Name, Provider] = {}
     agents: dict[Name, Agent] = {}
+    observability: Observability = Observability()

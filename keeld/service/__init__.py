@@ -1,0 +1,1 @@
+"""The process as a service: its sockets, systemd, and restarting in place."""
