@@ -79,6 +79,9 @@ class Auth:
         api = self._live.config.api
         if api.allowed_nets and not any(request.peer in net for net in api.allowed_nets):
             raise Forbidden("this address is not in api.allowed_nets")
+        if api.auth.mode == "header" and not (api.allowed_nets or _is_loopback(request.peer)):
+            # A socket unit may listen more widely than `api.address` says.
+            raise Forbidden("in header mode, other hosts must be listed in api.allowed_nets")
         if api.auth.is_off and not (_is_loopback(request.peer) and _is_loopback(_host(request))):
             raise Forbidden("with authentication off, keeld answers only on and for loopback")
         if request.method not in ("GET", "HEAD") and _is_cross_origin(request):

@@ -26,6 +26,7 @@ class Drain:
         self._deadline_at: datetime | None = None
         self._plan = trio.CancelScope()
         self.mode: DrainMode | None = None
+        self.has_resumed = False
 
     def begin(self, mode: DrainMode, deadline_ms: int | None = None) -> None:
         if self.mode and (self.mode, mode) != ("handoff", "shutdown"):
@@ -47,6 +48,7 @@ class Drain:
         if self.mode:
             log.info("resuming")
         self.mode, self._deadline, self._deadline_at = None, math.inf, None
+        self.has_resumed = True
         self._executor.set_claiming(True)
         self._plan.cancel()
 
@@ -67,6 +69,7 @@ class Drain:
                 if self.mode:
                     with trio.move_on_at(self._deadline):
                         await self._let_go()
+                        await self._see_waiters_off()
                     self._executor.evict()
                 if self.mode == "shutdown":
                     break
@@ -80,6 +83,11 @@ class Drain:
         # The batch under way may bring a lease that was asked for before the drain.
         await self._store.commits.batcher.flush()
         await self._executor.wait_idle()
+
+    async def _see_waiters_off(self) -> None:
+        """Requests that wait for a run get their reply, if another node is there to write it."""
+        while self._executor.peers_claim and any(not each.is_stream for each in self._store.feed):  # noqa: ASYNC110
+            await trio.sleep(0.05)
 
     def _set_deadline(self, milliseconds: int) -> None:
         self._deadline = trio.current_time() + milliseconds / 1000

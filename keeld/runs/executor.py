@@ -56,6 +56,7 @@ class Executor:
         self._idle = trio.Event()
         self._endings = Counter[str]()
         self._takeovers = 0
+        self._rounds: dict[str, float] = {}  # when each loop began its present round
         self._evicting = False
         self.claiming = True
 
@@ -69,6 +70,7 @@ class Executor:
                 await self._keep_renewing()
             finally:
                 self._store.commits.claimant = None
+                self._rounds.clear()
 
     def statistics(self) -> ExecutorStatistics:
         return ExecutorStatistics(
@@ -79,6 +81,15 @@ class Executor:
             takeovers=self._takeovers,
             cache_bytes=int(self._conversations.currsize),
         )
+
+    def is_stalled(self) -> bool:
+        """Whether one of its loops has stopped going round. A database outage stops none."""
+        longest_round = 10 + 4 * self._live.config.database.timeout_ms / 1000
+        return any(trio.current_time() - began > longest_round for began in self._rounds.values())
+
+    @property
+    def peers_claim(self) -> bool:
+        return self._survey.peers_claim
 
     def place(self, session: Session) -> Placement:
         """While others wait for a slot, a new run gets in line with them."""
@@ -104,7 +115,7 @@ class Executor:
             await self._idle.wait()
 
     def _should_leave(self) -> bool:
-        return not self.claiming and (self._evicting or self._survey.peers_claim)
+        return not self.claiming and (self._evicting or self.peers_claim)
 
     # The store calls these.
 
@@ -165,6 +176,7 @@ class Executor:
 
     async def _keep_surveying(self) -> None:
         while True:
+            self._rounds["survey"] = trio.current_time()
             self._survey_now = trio.Event()
             with surviving("surveying"):
                 self._survey = survey = await self._store.leases.survey(
@@ -179,7 +191,9 @@ class Executor:
 
     async def _keep_claiming(self) -> None:
         while True:
+            self._rounds.pop("claims", None)
             await self._offered.wait()
+            self._rounds["claims"] = trio.current_time()
             self._offered = trio.Event()
             wanted = min(self._free_slots(), CLAIM_BATCH)
             if wanted <= 0:
@@ -201,6 +215,7 @@ class Executor:
 
     async def _keep_renewing(self) -> None:
         while True:
+            self._rounds["renewal"] = trio.current_time()
             lease_ms = self._live.config.runs.lease_ms
             # A short round, so that a renewal that fails is tried many times before the end.
             await trio.sleep(min(lease_ms / 10_000, SURVEY_INTERVAL))

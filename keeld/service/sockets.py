@@ -1,0 +1,63 @@
+"""Listening sockets that outlive the process: from systemd, and across a restart.
+
+While nobody accepts, the kernel queues new connections, so clients wait and none is refused.
+"""
+
+import json
+import logging
+import os
+import socket
+
+from keeld.errors import StartupError
+from keeld.net.sockets import bind
+
+log = logging.getLogger(__name__)
+
+# Set for the next release too, so its form must stay: a JSON object from descriptor to address.
+HEIRLOOMS = "KEELD_SOCKETS"
+_ACTIVATED = ""  # systemd chose the address, so only the port has to match
+_FIRST_ACTIVATED = 3
+
+
+class Sockets:
+    def __init__(self) -> None:
+        offered: dict[str, str] = json.loads(os.environ.pop(HEIRLOOMS, "{}"))
+        count = os.environ.pop("LISTEN_FDS", "0")
+        if os.environ.pop("LISTEN_PID", None) == str(os.getpid()):
+            offered |= {str(_FIRST_ACTIVATED + n): _ACTIVATED for n in range(int(count))}
+        self._offered = {_adopt(int(number)): address for number, address in offered.items()}
+        self._used: dict[socket.socket, str] = {}
+
+    def listen(self, address: str, port: int) -> socket.socket:
+        for sock in [sock for sock in self._offered if sock.getsockname()[1] == port]:
+            if (origin := self._offered.pop(sock)) in (address, _ACTIVATED):
+                self._used[sock] = origin
+                return sock
+            sock.close()  # the address has changed, and the old one may be in the way
+        self._used[sock := bind(address, port)] = address
+        return sock
+
+    def close_unused(self) -> None:
+        while self._offered:
+            sock, origin = self._offered.popitem()
+            if origin == _ACTIVATED:
+                port = sock.getsockname()[1]
+                log.warning(
+                    "no listener is configured on a socket unit's port", extra={"port": port}
+                )
+            sock.close()
+
+    def bequeath(self) -> dict[str, str]:
+        """Keep the sockets open across an exec. Returns what to add to its environment."""
+        for sock in self._used:
+            sock.set_inheritable(True)
+        return {HEIRLOOMS: json.dumps({s.fileno(): origin for s, origin in self._used.items()})}
+
+
+def _adopt(descriptor: int) -> socket.socket:
+    sock = socket.socket(fileno=descriptor)
+    sock.set_inheritable(False)
+    is_tcp = sock.family in (socket.AF_INET, socket.AF_INET6) and sock.type == socket.SOCK_STREAM
+    if not is_tcp or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        raise StartupError("a socket unit must use ListenStream=ADDRESS:PORT and Accept=no")
+    return sock
