@@ -128,6 +128,12 @@ class Authority:
         folder = self.directory / f"{kind}s"
         return Pair(folder / f"{name}.crt", folder / f"{name}.key")
 
+    def hosts(self, name: str) -> list[str]:
+        """The DNS names and addresses in a node's present certificate."""
+        extensions = _certificate(self.pair("node", name).cert_file).extensions
+        names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return [str(entry.value) for entry in names if entry != _MEMBER]
+
     def issued(self) -> list[Issued]:
         revoked = {entry.serial_number for entry in self._crl()}
         found = []
@@ -299,10 +305,10 @@ def _subject(name: str, role: str | None = None) -> x509.Name:
 
 
 def _hosts(names: Iterable[str]) -> list[x509.GeneralName]:
-    return list(dict.fromkeys(map(host_name, names)))
+    return list(dict.fromkeys(map(_host, names)))
 
 
-def host_name(name: str) -> x509.GeneralName:
+def _host(name: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ip_address(name))
     except ValueError:

@@ -1,0 +1,266 @@
+"""`keeld init`: a host's production configuration, with its secrets and certificates."""
+
+import json
+import os
+import pwd
+import secrets
+import shlex
+import socket
+import tempfile
+from pathlib import Path
+
+import click
+
+from keeld.cli.launch import BadConfiguration
+from keeld.cli.pki import explaining, node_hosts
+from keeld.config.load import load
+from keeld.config.reader import ConfigError, read_text
+from keeld.errors import StartupError
+from keeld.pki import Authority
+from keeld.state import write_private
+
+DIRECTORY = Path("/etc/keeld")
+USER = "keeld"
+_ENTRIES = ("pki", "secrets", "keelctl.yaml", "keeld.yaml")
+_TYPES = {"openai": "openai-chat-completions", "anthropic": "anthropic-messages"}
+# What the user typed, for each key that is made from it.
+_SOURCES = {
+    "database.url": "--database-url",
+    "providers.main.base_url": "--model-url",
+    "providers.main.api_key": "--model-key",
+    "providers.main.models": "--model",
+}
+
+_CONFIG = """\
+# After an edit: `keelctl runtime preview`, then `systemctl reload keeld`.
+# Paths start at this file. docs/configuration.md lists every key.
+
+{database}
+
+api:
+  address: 127.0.0.1  # for other hosts: 0.0.0.0, here and in the socket unit, and tls
+  port: 13740
+  # tls: {{cert_file: {cert_file}, key_file: {key_file}}}
+  auth:
+    mode: password
+    password: file:secrets/password  # what clients of the sessions API present
+  admin_key: file:secrets/admin-key  # manages tenants
+
+runs:
+  drain_ms: 30000  # keep the unit's TimeoutStopSec 20 s above this
+
+{providers}
+
+observability:
+  control_api:
+    enabled: true
+    required: true  # do not run without it
+    address: 127.0.0.1
+    port: 9902
+    tls:
+      cert_file: {cert_file}
+      key_file: {key_file}
+      client_auth:
+        mode: required  # `keeld pki client NAME --role ROLE` lets someone in
+        ca_file: pki/ca.crt
+        crl_file: pki/crl.pem
+    auth:
+      identity_source: {{kind: mtls_subject_cn, role_attribute: OU}}
+    audit:
+      sink: log
+"""
+_PRIVATE_DATABASE = """\
+# Without a database, keeld runs a private PostgreSQL in its state directory, for one node.
+# database:
+#   url: file:secrets/database-url"""
+_DATABASE = """\
+database:
+  url: file:secrets/database-url"""
+_NO_PROVIDER = """\
+# Without a provider, the default agent only echoes.
+# providers:
+#   main:
+#     type: openai-chat-completions  # or anthropic-messages
+#     base_url: http://127.0.0.1:8000/v1
+#     api_key: file:secrets/model-key
+#     models: {my-model: {context_window: 32768}}"""
+_PROFILE = """\
+# How keelctl reaches this host's keeld. Paths start at this file.
+url: http://127.0.0.1:13740
+password_file: secrets/password
+admin_key_file: secrets/admin-key
+control_url: https://127.0.0.1:9902
+ca_file: pki/ca.crt
+cert_file: pki/clients/admin.crt
+key_file: pki/clients/admin.key
+"""
+
+
+def _secret(context: click.Context, option: click.Parameter, source: str | None) -> str | None:
+    if source is None:
+        return None
+    kind, _, name = source.partition(":")
+    if kind not in ("env", "file"):
+        raise click.BadParameter("give env:NAME or file:PATH; anyone can read a command line")
+    try:
+        value = os.environ.get(name, "") if kind == "env" else read_text(Path(name).expanduser())
+    except ConfigError as error:
+        raise click.BadParameter(f"{source}: {error}") from None
+    if not value.strip():
+        raise click.BadParameter(f"{source} is empty or not set")
+    return value.strip()
+
+
+@click.command()
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(path_type=Path, file_okay=False),
+    default=DIRECTORY,
+    show_default=True,
+)
+@click.option("--user", help=f"The account that runs keeld.  [default for root: {USER}]")
+@click.option("--name", default=socket.gethostname, help="This host's name, for its certificate.")
+@click.option(
+    "--host",
+    "hosts",
+    multiple=True,
+    help="A further DNS name or IP address by which this host is reached. Repeatable.",
+)
+@click.option(
+    "--database-url",
+    metavar="env:NAME|file:PATH",
+    callback=_secret,
+    help="Where to read a PostgreSQL URL. Without it, keeld runs a private server.",
+)
+@click.option("--model", help="A real model. Without it, the agent only echoes.")
+@click.option("--model-url", help="The server of --model, such as http://127.0.0.1:8000/v1.")
+@click.option(
+    "--model-key", metavar="env:NAME|file:PATH", callback=_secret, help="Where to read its API key."
+)
+@click.option(
+    "--provider",
+    type=click.Choice(list(_TYPES)),
+    help="The API that serves --model.  [default: anthropic for a hosted claude-*, else openai]",
+)
+def init(
+    directory: Path,
+    user: str | None,
+    name: str,
+    hosts: tuple[str, ...],
+    database_url: str | None,
+    model: str | None,
+    model_url: str | None,
+    model_key: str | None,
+    provider: str | None,
+) -> None:
+    """Write a production configuration, its secrets and certificates, and a keelctl profile."""
+    providers = _providers(model, model_url, bool(model_key), provider)
+    account = _account(user)
+    values = {
+        "password": secrets.token_hex(24),
+        "admin-key": secrets.token_hex(24),
+        "database-url": database_url,
+        "model-key": model_key,
+    }
+    directory = directory.absolute()
+    with explaining():
+        for entry in _ENTRIES:
+            if os.path.lexists(directory / entry):
+                raise StartupError(
+                    f"{directory / entry} exists, and init overwrites nothing; "
+                    "edit what is there, or choose another --dir"
+                )
+        umask = os.umask(0o022)  # the service must get through each directory
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            # Made aside, so that a mistake leaves nothing in the way of the next try.
+            with tempfile.TemporaryDirectory(dir=directory, prefix=".draft-") as draft:
+                needed = _write(Path(draft), name, hosts, values, providers)
+                if account:
+                    for file in needed:
+                        os.chown(Path(draft, file), account.pw_uid, account.pw_gid)
+                for entry in _ENTRIES:
+                    Path(draft, entry).rename(directory / entry)
+        finally:
+            os.umask(umask)
+    _next_steps(directory, needed if os.geteuid() == 0 and not account else [])
+
+
+def _write(
+    folder: Path, name: str, hosts: tuple[str, ...], values: dict[str, str | None], providers: str
+) -> list[Path]:
+    """Returns the private files that the service must read, relative to `folder`."""
+    authority = Authority.create(folder / "pki")
+    node = authority.node(name, node_hosts(name, hosts))
+    authority.client("admin", "admin")
+    (folder / "secrets").mkdir()
+    for secret, value in values.items():
+        if value:
+            write_private(folder / "secrets" / secret, os.fsencode(value) + b"\n")
+    config = _CONFIG.format(
+        database=_DATABASE if values["database-url"] else _PRIVATE_DATABASE,
+        providers=providers,
+        cert_file=node.cert_file.relative_to(folder),
+        key_file=node.key_file.relative_to(folder),
+    )
+    (folder / "keeld.yaml").write_bytes(os.fsencode(config))
+    (folder / "keelctl.yaml").write_text(_PROFILE)
+    try:
+        load(folder / "keeld.yaml")
+    except ConfigError as error:
+        raise BadConfiguration(f"{_SOURCES.get(error.key, error.key)}: {error.problem}") from None
+    return [file.relative_to(folder) for file in (node.key_file, *(folder / "secrets").iterdir())]
+
+
+def _providers(model: str | None, url: str | None, has_key: bool, vendor: str | None) -> str:
+    if not model:
+        if url or has_key or vendor:
+            raise click.UsageError("name the model too, with --model")
+        return _NO_PROVIDER
+    if not url and not has_key:
+        raise click.UsageError("give --model-key for a hosted model, or --model-url for your own")
+    vendor = vendor or ("anthropic" if model.startswith("claude") and not url else "openai")
+    lines = ["providers:", "  main:", f"    type: {_TYPES[vendor]}"]
+    if url:
+        lines.append(f"    base_url: {json.dumps(url, ensure_ascii=False)}")
+    if has_key:
+        lines.append("    api_key: file:secrets/model-key")
+    quoted = json.dumps(model, ensure_ascii=False)
+    lines += ["    models:", f"      {quoted}: {{}}  # such as {{context_window: 32768}}", ""]
+    lines += ["agents:", "  default:", "    provider: main", f"    model: {quoted}"]
+    return "\n".join([*lines, "    # system_prompt: You answer briefly."])
+
+
+def _account(user: str | None) -> pwd.struct_passwd | None:
+    """Whom to give the service's files to, if not to the caller."""
+    if not user and os.geteuid() != 0:
+        return None
+    try:
+        return pwd.getpwnam(user or USER)
+    except KeyError:
+        if user:
+            raise click.BadParameter(f"there is no account {user!r}", param_hint="--user") from None
+        return None
+
+
+def _next_steps(directory: Path, unowned: list[Path]) -> None:
+    click.echo(
+        f"Wrote {directory}:\n"
+        "  keeld.yaml     the configuration\n"
+        "  keelctl.yaml   keelctl's profile, with the admin certificate\n"
+        "  secrets/       the clients' passphrase, the admin key and any that you gave\n"
+        "  pki/           the authority and its certificates; back up ca.key\n"
+    )
+    if unowned:
+        files = shlex.join(str(directory / file) for file in sorted(unowned))
+        click.echo(
+            f"There is no account `{USER}`, so only root can read the secrets. For the service,\n"
+            f"make it with systemd-sysusers (docs/deployment.md), then:\n  chown {USER}: {files}\n"
+        )
+    if directory == DIRECTORY:
+        start, keelctl = "systemctl enable --now keeld.socket keeld.service", "keelctl"
+    else:
+        start = shlex.join(["keeld", "serve", "--config", str(directory / "keeld.yaml")])
+        keelctl = f"KEELCTL_PROFILE={shlex.quote(str(directory / 'keelctl.yaml'))} keelctl"
+    click.echo(f"Next:\n  {start}\n  {keelctl} runtime status\n  {keelctl} chat")
