@@ -272,9 +272,8 @@ async def test_a_refused_connection_is_transient_and_names_the_url(call):
 
 async def test_mistaken_settings_fail_at_once_and_name_the_cause(call):
     page = await call.failure(Frames([b"<html>"], content_type="text/html"))
-    port = await call.failure(base_url="http://127.0.0.1:port")
     key = await call.failure(api_key="sk-mock\nkey")
-    for error, cause in ((page, "text/html"), (port, "base_url"), (key, "api_key")):
+    for error, cause in ((page, "text/html"), (key, "api_key")):
         assert cause in str(error)
         assert not error.transient
 

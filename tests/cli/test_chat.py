@@ -73,7 +73,8 @@ class Terminal:
         self._master, slave = pty.openpty()
         termios.tcsetwinsize(slave, (24, 100))
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", KEELCTL, "chat", *arguments],
+            # A suite that runs in the background of a shell has SIGINT ignored.
+            ["env", "--default-signal=INT", "setsid", "--ctty", KEELCTL, "chat", *arguments],
             stdin=slave,
             stdout=slave,
             stderr=slave,
