@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from keeld.api.auth import Auth
+from keeld.audit import Audit
 from keeld.config.live import Live
 from keeld.metrics import Metrics
 from keeld.net.routing import Request, Routes
@@ -29,6 +30,7 @@ class Node:
     drain: Drain
     auth: Auth
     metrics: Metrics
+    audit: Audit | None = None
 
 
 @dataclass(slots=True)

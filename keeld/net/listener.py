@@ -11,6 +11,7 @@ import trio
 from hypercorn.typing import ASGIFramework
 
 from keeld.metrics import counter, gauge
+from keeld.net import handshake
 from keeld.net.connection import Connection
 from keeld.net.limits import Limits
 
@@ -195,20 +196,10 @@ class Listener:
 
     async def _shake_hands(self, stream: trio.SSLStream[trio.SocketStream], peer: str) -> bool:
         try:
-            with trio.fail_after(self._limits.handshake):
-                await stream.do_handshake()
-            return True
-        except trio.TooSlowError:
-            reason = "handshake timed out"
-        except trio.BrokenResourceError as error:
-            cause = error.__cause__
-            if not isinstance(cause, ssl.SSLError) or isinstance(cause, ssl.SSLEOFError):
-                return False  # the peer hung up, as a port check does; we refused nothing
-            if isinstance(cause, ssl.SSLCertVerificationError):
-                reason = cause.verify_message
-            else:
-                reason = (cause.reason or "handshake failed").lower().replace("_", " ")
-        self._refused_handshakes += 1
-        if self._on_refused_handshake:
-            self._on_refused_handshake(peer, reason)
-        return False
+            return await handshake.accept(stream, self._limits.handshake)
+        except handshake.Refused as refusal:
+            self._refused_handshakes += 1
+            if self._on_refused_handshake:
+                self._on_refused_handshake(peer, str(refusal))
+            await refusal.tell(stream.transport_stream)
+            return False

@@ -43,6 +43,12 @@ class Request:
     def header(self, name: str) -> str | None:
         return self._head.headers.get(name)
 
+    def bearer_token(self) -> str | None:
+        scheme, _, token = (self.header("authorization") or "").partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        return token.encode("latin-1").decode(errors="replace").strip()
+
     def cookie(self, name: str) -> str | None:
         return self._head.cookies.get(name)
 
