@@ -1,6 +1,5 @@
 """What differs between two configurations, in words that are safe to show."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -129,7 +128,7 @@ def _shown(key: str, old: Any, new: Any) -> list[str]:
     if not (key.endswith("prompt") and isinstance(old, str) and isinstance(new, str)):
         return [clip(_text(value), _VALUE_WIDTH) for value in (old, new)]
     # Two long prompts mostly begin alike, so start shortly before they part.
-    alike = len(os.path.commonprefix([old, new]))
+    alike = next(i for i, (one, other) in enumerate(zip_longest(old, new)) if one != other)
     start = alike - 10 if alike > _PROMPT_WIDTH - 10 else 0
     return [repr(clip("…" * bool(start) + text[start:], _PROMPT_WIDTH)) for text in (old, new)]
 
