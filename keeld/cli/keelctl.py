@@ -4,17 +4,19 @@ import click
 
 from keeld import __version__
 from keeld.cli.ctl.chat import chat
-from keeld.cli.ctl.connection import connection_options
+from keeld.cli.ctl.connection import all_connection_options
+from keeld.cli.ctl.runtime import runtime
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="keelctl")
-@connection_options
+@all_connection_options
 def main() -> None:
     """Talk to keeld over HTTP. Beside a running `keeld dev`, no options are needed."""
 
 
 main.add_command(chat)
+main.add_command(runtime)
 
 if __name__ == "__main__":
     main(prog_name="keelctl")

@@ -56,11 +56,14 @@ class Cluster:
         headers.update(self._tenant)
         return headers
 
-    def _timeouts(self, *, streaming: bool) -> dict[str, float | None]:
+    def _timeouts(
+        self, timeout: float | None = None, *, streaming: bool
+    ) -> dict[str, float | None]:
+        timeout = timeout or self._timeout
         return httpx2.Timeout(
-            self._timeout,
-            connect=min(self._timeout, _CONNECT_TIMEOUT),
-            read=self._stream_timeout if streaming else self._timeout,
+            timeout,
+            connect=min(timeout, _CONNECT_TIMEOUT),
+            read=self._stream_timeout if streaming else timeout,
         ).as_dict()
 
 

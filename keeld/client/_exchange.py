@@ -34,6 +34,8 @@ class Call(Generic[R]):
     also: int | None = None
     # For a call that the node holds open: whether this reply is the one waited for.
     until: Callable[[R], bool] | None = None
+    # In place of the client's own.
+    timeout: float | None = None
 
     @property
     def repeatable(self) -> bool:
@@ -57,7 +59,7 @@ class Exchange(Generic[R]):
 
     def request(self) -> httpx2.Request:
         call, url = self._call, self._failover.url
-        extensions = {"timeout": self._cluster._timeouts(streaming=False)}
+        extensions = {"timeout": self._cluster._timeouts(call.timeout, streaming=False)}
         if self._probing:
             return httpx2.Request("GET", f"{url}/v1/health", extensions=extensions)
         headers = self._cluster._headers(admin=call.admin)

@@ -82,7 +82,7 @@ class Failover:
         status, retry_after = response.status_code, _retry_after(response)
         message = _message(response)
         fallback = f"{self.url} answered {response.reason_phrase or status}, unlike keeld"
-        error = ApiError(status, message or fallback, retry_after)
+        error = ApiError(status, message or fallback, retry_after, response.content)
         # Only 429 promises that nothing was stored: a 503 may follow a commit that timed out.
         if status == 429:
             self.failed(error, retry_after)

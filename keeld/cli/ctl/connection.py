@@ -1,7 +1,5 @@
-"""Which daemon a command talks to, and with which credentials."""
+"""The connection flags, and the clients that they lead to."""
 
-import os
-import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,102 +7,110 @@ from typing import Any, TypeVar
 
 import click
 
-from keeld.cli import pointer
-from keeld.cli.ctl.text import Failure
+from keeld.cli.ctl.settings import Settings
+from keeld.cli.ctl.text import Failure, inert
 from keeld.client import ApiError, Client, KeelError, Unreachable
+from keeld.client._control import ControlClient
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C")
 
 DEFAULT_URL = "http://127.0.0.1:13740"
+DEFAULT_CONTROL_URL = "https://127.0.0.1:9902"
+CONTROL_TIMEOUT = 45.0  # a node takes up to 30 s to check that it could start again
 
 _FLAGS = "keelctl.connection"
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def connection_options(command: F) -> F:
-    """Accept the flags that `connect` reads. Groups and commands alike may take them."""
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value:
+        context.meta.setdefault(_FLAGS, {})[option.name] = value
 
-    def remember(context: click.Context, option: click.Parameter, value: object) -> None:
-        if value:
-            context.meta.setdefault(_FLAGS, {})[option.name] = value
 
-    def option(*names: str, **settings: Any) -> Callable[[F], F]:
-        return click.option(*names, expose_value=False, callback=remember, **settings)
+def _options(*flags: dict[str, dict[str, Any]]) -> Callable[[F], F]:
+    def accept(command: F) -> F:
+        for name, settings in reversed([each for group in flags for each in group.items()]):
+            click.option(name, expose_value=False, callback=_remember, **settings)(command)
+        return command
 
-    file = click.Path(exists=True, dir_okay=False, path_type=Path)
-    options = [
-        option("--url", "urls", multiple=True, metavar="URL", help="A node; repeat to fail over."),
-        option("--password-file", type=file, help="Holds the passphrase."),
-        option("--tenant", metavar="UUID", help="For a daemon in header mode."),
-        option("--ca-file", type=file, help="The authority that signed the node's certificate."),
-    ]
-    for add in reversed(options):
-        command = add(command)
-    return command
+    return accept
+
+
+_SESSIONS: dict[str, dict[str, Any]] = {
+    "--url": {"multiple": True, "metavar": "URL", "help": "A node; repeat to fail over."},
+    "--password-file": {"type": _FILE, "help": "Holds the passphrase."},
+    "--tenant": {"metavar": "UUID", "help": "For a daemon in header mode."},
+}
+_CONTROL: dict[str, dict[str, Any]] = {
+    "--control-url": {"metavar": "URL", "help": "A node's control listener."},
+    "--token-file": {"type": _FILE, "help": "Holds a token for the control listener."},
+    "--cert-file": {"type": _FILE, "help": "A client certificate for the control listener."},
+    "--key-file": {"type": _FILE, "help": "The private key of that certificate."},
+}
+_COMMON: dict[str, dict[str, Any]] = {
+    "--ca-file": {"type": _FILE, "help": "The authority that signed the node's certificate."},
+    "--insecure": {"is_flag": True, "help": "Do not check the node's certificate."},
+    "--profile": {"type": _FILE, "help": "A YAML file of these settings."},
+}
+
+# Groups and commands alike may take these.
+connection_options = _options(_SESSIONS, _COMMON)
+control_options = _options(_CONTROL, _COMMON)
+all_connection_options = _options(_SESSIONS, _CONTROL, _COMMON)
+
+
+def from_flags(build: Callable[..., C], **overrides: Any) -> C:
+    """Call `build_client` or `build_control_client` with the running command's flags."""
+    try:
+        return build(**click.get_current_context().meta.get(_FLAGS, {}) | overrides)
+    except ValueError as error:
+        raise click.UsageError(inert(str(error))) from None
 
 
 @contextmanager
 def connect() -> Iterator[Client]:
     """A client for the running command. Its errors end the command with a message."""
-    try:
-        client = build_client(**click.get_current_context().meta.get(_FLAGS, {}))
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-    with client:
+    with from_flags(build_client) as client:
         try:
             yield client
         except Unreachable as error:
             raise Failure(f"{error}\n{_remedy(error)}") from None
         except ApiError as error:
-            hint = "\nCredentials come from --password-file or KEEL_PASSWORD, and --tenant."
+            hint = (
+                "\nCredentials come from --password-file or KEEL_PASSWORD, and --tenant, "
+                "or from a profile that has this URL."
+            )
             raise Failure(f"{error}{hint if error.status == 401 else ''}") from None
         except KeelError as error:
             raise Failure(str(error)) from None
 
 
-def build_client(
-    urls: tuple[str, ...] = (),
-    password_file: Path | None = None,
-    tenant: str | None = None,
-    ca_file: Path | None = None,
-) -> Client:
-    """Flags come first, then the environment, then a running `keeld dev`."""
-    dev = pointer.read()
-    urls = urls or tuple(os.environ.get("KEEL_URL", "").replace(",", " ").split())
-    urls = urls or (dev.urls if dev else (DEFAULT_URL,))
-    password = _secret(password_file) if password_file else os.environ.get("KEEL_PASSWORD")
-    admin_key = os.environ.get("KEEL_ADMIN_KEY")
-    # Every URL gets the same credentials, so one stranger among them rules these out.
-    if dev and {url.rstrip("/") for url in urls} <= {url.rstrip("/") for url in dev.urls}:
-        password = password or _secret_if_any(dev.password_file)
-        admin_key = admin_key or _secret_if_any(dev.admin_key_file)
+def build_client(url: tuple[str, ...] = (), **flags: Any) -> Client:
+    settings = Settings({"url": url, **flags}, "url", DEFAULT_URL)
+    secure = any(each.lower().startswith("https:") for each in settings.urls)
     return Client(
-        urls,
-        password=password,
-        admin_key=admin_key,
-        tenant=tenant or os.environ.get("KEEL_TENANT"),
-        tls=_trusting(ca_file) if ca_file else None,
+        settings.urls,
+        password=settings.secret("password"),
+        admin_key=settings.secret("admin_key"),
+        tenant=settings.get("tenant"),
+        tls=settings.tls() if secure else None,
         patience=0,  # someone is waiting; a command that can outlast an outage raises this
     )
 
 
-def _secret(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-
-
-def _secret_if_any(file: Path) -> str | None:
-    return _secret(file) if file.exists() else None
-
-
-def _trusting(ca_file: Path) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise ValueError(f"--ca-file {ca_file} holds no PEM certificate: {error}") from None
+def build_control_client(**flags: Any) -> ControlClient:
+    settings = Settings(flags, "control_url", DEFAULT_CONTROL_URL)
+    url = settings.urls[0]  # a `keeld dev` may have several nodes
+    if not url.lower().startswith("https://"):
+        shown = "" if "@" in url else f", not {url!r}"
+        raise ValueError(f"expected a control URL such as {DEFAULT_CONTROL_URL}{shown}")
+    token = (settings.secret("token") or "").strip()
+    if not token.isprintable():
+        raise ValueError("the control token must be one line of printable text")
+    return ControlClient(
+        url, password=token, tls=settings.mutual_tls(), patience=0, timeout=CONTROL_TIMEOUT
+    )
 
 
 def _remedy(error: Unreachable) -> str:

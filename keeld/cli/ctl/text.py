@@ -1,4 +1,6 @@
-"""Other people's text, made safe for a terminal."""
+"""Other people's text, made safe for a terminal, and how a command ends."""
+
+from enum import IntEnum
 
 import click
 
@@ -14,8 +16,25 @@ def inert(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
-class Failure(click.ClickException):
-    """Ends a command with one message and exit code 1."""
+def one_line(text: str) -> str:
+    """For a row of a listing, where a line break could pass for another row."""
+    return inert(text).replace("\n", "\N{SYMBOL FOR LINE FEED}")
 
-    def __init__(self, message: str) -> None:
+
+class Exit(IntEnum):
+    OK = 0
+    REJECTED = 1
+    USAGE = 2
+    NEEDS_RESTART = 3
+    CONFLICT = 4
+    DENIED = 5
+    UNREACHABLE = 6
+    TIMED_OUT = 7
+
+
+class Failure(click.ClickException):
+    """Ends a command with one message and an exit code."""
+
+    def __init__(self, message: str, code: Exit = Exit.REJECTED) -> None:
         super().__init__(inert(message))
+        self.exit_code = code  # type: ignore[misc]

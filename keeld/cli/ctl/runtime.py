@@ -1,0 +1,268 @@
+"""`keelctl runtime`."""
+
+import functools
+import getpass
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from keeld.cli.ctl import procedures, report
+from keeld.cli.ctl.connection import F, build_control_client, control_options, from_flags
+from keeld.cli.ctl.refusals import Refused, explained, verdict
+from keeld.cli.ctl.text import Exit, one_line
+from keeld.client._control import ControlClient
+from keeld.wire.control import ChangeRequest, RestartRequest, RollbackRequest
+from keeld.wire.runtime import Drain, DrainMode
+
+GENERATION = click.IntRange(0, 2**53)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reply: object
+    lines: Iterable[str]
+    code: Exit = Exit.OK
+
+
+@click.group()
+@control_options
+def runtime() -> None:
+    """Inspect, reconfigure, drain and restart one node.
+
+    \b
+    Exit codes: 0 done, 1 rejected, 2 usage, 3 needs a restart,
+    4 conflict, 5 denied, 6 unreachable, 7 --wait ran out of time.
+    """
+
+
+def command(act: Callable[..., Outcome]) -> click.Command:
+    """Give `act` a client, and print its outcome for people or as JSON."""
+
+    @functools.wraps(act)
+    def run(as_json: bool, **arguments: Any) -> None:
+        try:
+            with from_flags(build_control_client) as control, explained(control):
+                outcome = act(control, **arguments)
+        except click.ClickException as failure:
+            if as_json:
+                _echo_json(
+                    failure.reply if isinstance(failure, Refused) else {"error": failure.message}
+                )
+            raise
+        if as_json:
+            _echo_json(outcome.reply)
+        else:
+            for line in outcome.lines:
+                click.echo(one_line(line))
+        click.get_current_context().exit(outcome.code)
+
+    as_json = click.option("--json", "as_json", is_flag=True, help="Print the node's reply.")
+    return control_options(as_json(runtime.command()(run)))
+
+
+def _echo_json(reply: object) -> None:
+    # Unlike msgspec, json escapes every character that a terminal might act on.
+    click.echo(json.dumps(msgspec.to_builtins(reply), indent=2))
+
+
+def local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return f"uid {os.getuid()}"
+
+
+def _text(value: str) -> str:
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError("not UTF-8 text") from None
+    return value
+
+
+def _path_on_node(value: str) -> str:
+    """It need not exist here, so no link is followed."""
+    if not value:
+        raise ValueError("the path is empty")
+    return _text(str(Path(value).absolute()))
+
+
+def attribution(act: F) -> F:
+    who = "For the record; by default the local user."
+    click.option("--requested-by", type=_text, default=local_user, metavar="NAME", help=who)(act)
+    return click.option("--reason", type=_text, metavar="TEXT", help="For the record.")(act)
+
+
+def guarded(act: F) -> F:
+    return click.option(
+        "--expect-generation",
+        "expected_generation",
+        type=GENERATION,
+        metavar="N",
+        help="Refuse unless this generation is active.",
+    )(attribution(act))
+
+
+def change(act: F) -> F:
+    """The fields of a `ChangeRequest`."""
+    file = click.argument("config_path", type=_path_on_node, required=False, metavar="[FILE]")
+    return file(guarded(act))
+
+
+def waiting(until: str) -> Callable[[F], F]:
+    wait = click.option("--wait", is_flag=True, help=f"Return when {until}.")
+    timeout = click.option(
+        "--timeout",
+        type=click.IntRange(0, 86_400),
+        default=300,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long --wait may take.",
+    )
+    return lambda act: wait(timeout(act))
+
+
+@command
+def status(control: ControlClient) -> Outcome:
+    """Show the node's state and generation."""
+    snapshot = control.snapshot()
+    return Outcome(snapshot, report.snapshot(snapshot))
+
+
+@command
+@change
+def validate(control: ControlClient, **request: Any) -> Outcome:
+    """Show what activating FILE would change.
+
+    FILE is a path on the node; by default, that of the active generation.
+    """
+    plan = control.validate(ChangeRequest(**request))
+    return Outcome(plan, report.plan(plan), verdict(plan))
+
+
+@command
+@change
+def preview(control: ControlClient, **request: Any) -> Outcome:
+    """Validate FILE, and record that in the history.
+
+    FILE is a path on the node; by default, that of the active generation.
+    """
+    plan = control.preview(ChangeRequest(**request))
+    return Outcome(plan, report.plan(plan), verdict(plan))
+
+
+@command
+@change
+def activate(control: ControlClient, **request: Any) -> Outcome:
+    """Make FILE the active generation, all or nothing.
+
+    FILE is a path on the node; by default, that of the active generation.
+    """
+    done = control.activate(ChangeRequest(**request))
+    active = f"Generation {done.active_generation} is active."
+    return Outcome(done, [*report.diff(done.diff), active])
+
+
+@command
+@change
+def reload(control: ControlClient, **request: Any) -> Outcome:
+    """Activate FILE without showing a diff.
+
+    FILE is a path on the node; by default, that of the active generation.
+    """
+    done = control.reload(ChangeRequest(**request))
+    return Outcome(done, [f"Generation {done.generation} is active."])
+
+
+@command
+@click.argument("generation", type=GENERATION, required=False)
+@guarded
+def rollback(
+    control: ControlClient, generation: int | None, expected_generation: int | None, **who: Any
+) -> Outcome:
+    """Go back to GENERATION; by default, the previous one."""
+    if generation is None:
+        seen = control.history()
+        generation = procedures.previous_generation(seen)
+        if expected_generation is None:  # "previous" means something else after any change
+            expected_generation = seen.active_generation
+    done = control.rollback(RollbackRequest(generation, expected_generation, **who))
+    active = f"Generation {done.active_generation} is active, a copy of {done.rolled_back_to}."
+    return Outcome(done, [*report.diff(done.history_entry.diff), active])
+
+
+@command
+@click.argument("generation", type=GENERATION, required=False)
+def history(control: ControlClient, generation: int | None) -> Outcome:
+    """List the generations, or the changes of one."""
+    if generation is None:
+        every = control.history()
+        retained = report.generations(every.retained_generations)
+        return Outcome(every, [*retained, "", *report.entries(every.entries)])
+    one = control.generation(generation)
+    lines = [*report.generations([one.retained_generation]), "", *report.entries(one.entries)]
+    for entry in one.entries:
+        lines += ["", f"{entry.operation} of {entry.config_source}:", *report.diff(entry.diff)]
+        lines += report.rejections(entry.rejected_changes)
+    return Outcome(one, lines)
+
+
+@command
+def reload_certs(control: ControlClient) -> Outcome:
+    """Read every listener's certificates again."""
+    done = control.reload_certs()
+    return Outcome(done, [f"Reloaded the certificates of: {', '.join(done.listeners)}."])
+
+
+@command
+@click.option(
+    "--mode",
+    type=click.Choice(["handoff", "shutdown"]),
+    default="handoff",
+    show_default=True,
+    help="After a shutdown drain the process exits.",
+)
+@click.option(
+    "--deadline-ms",
+    type=click.IntRange(0, 86_400_000),
+    metavar="MS",
+    help="Then give up the remaining runs; by default runs.drain_ms.",
+)
+@waiting("no run is in flight")
+def drain(
+    control: ControlClient, mode: DrainMode, deadline_ms: int | None, wait: bool, timeout: int
+) -> Outcome:
+    """Stop claiming runs."""
+    began = control.drain(Drain(mode, deadline_ms))
+    latest = procedures.wait_until_drained(control, began, timeout) if wait else began
+    if latest is None:
+        return Outcome(began, ["The node has shut down."])
+    return Outcome(latest, [f"Runs: {report.runs(latest)}."])
+
+
+@command
+def resume(control: ControlClient) -> Outcome:
+    """Claim runs again after a handoff drain."""
+    resumed = control.resume()
+    return Outcome(resumed, [f"Runs: {report.runs(resumed)}."])
+
+
+@command
+@attribution
+@waiting("a new process is ready")
+def restart(control: ControlClient, wait: bool, timeout: int, **who: Any) -> Outcome:
+    """Drain, then start the installed code anew."""
+    if wait:
+        accepted, snapshot = procedures.restart_and_wait(control, RestartRequest(**who), timeout)
+        lines = ["Restarted.", *report.snapshot(snapshot)]
+    else:
+        accepted, lines = control.restart(RestartRequest(**who)), ["Restarting."]
+    if accepted.warning:
+        click.echo(one_line(f"Warning: {accepted.warning}"), err=True)
+    return Outcome(accepted, lines)
