@@ -1,0 +1,72 @@
+# Scrape /metrics on each node's API port, as the job `keeld`.
+groups:
+  - name: keeld
+    rules:
+      - alert: KeeldDown
+        expr: up{job="keeld"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. Read journalctl -u 'keeld*'."
+      - alert: KeeldLostDatabase
+        expr: keeld_store_listening == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has lost its connection to PostgreSQL."
+      - alert: KeeldNotClaiming
+        expr: keeld_runs_claiming == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes no runs. If it was drained: keelctl runtime resume."
+      - alert: KeeldBacklog
+        expr: max by (job) (keeld_runs_backlog) > 100
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} runs are waiting. Add nodes, or raise runs.concurrency."
+      - alert: KeeldRunsFailing
+        expr: >
+          sum by (job) (rate(keeld_runs_attempts_total{ending="failed"}[10m]))
+          / sum by (job) (rate(keeld_runs_attempts_total[10m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of attempts fail. The log says why."
+      - alert: KeeldLosingLeases
+        expr: increase(keeld_runs_attempts_total{ending="lost"}[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} loses leases. Check its CPU and PostgreSQL's latency."
+      - alert: KeeldModelFailing
+        expr: >
+          rate(keeld_model_failures_total[5m])
+          / (rate(keeld_model_failures_total[5m]) + rate(keeld_model_calls_total[5m])) > 0.2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of model calls fail on {{ $labels.instance }}."
+      - alert: KeeldServerErrors
+        expr: >
+          sum by (instance) (rate(keeld_http_response_seconds_count{status="5xx", route!~".*/ready"}[5m]))
+          / sum by (instance) (rate(keeld_http_response_seconds_count[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of requests."
+      - alert: KeeldCertificateExpiring
+        expr: keeld_tls_certificate_expiry_seconds - time() < 21 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "Renew the {{ $labels.listener }} certificate of {{ $labels.instance }}."
+      - alert: KeeldAuthorityExpiring
+        expr: keeld_tls_ca_expiry_seconds - time() < 90 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "An authority that {{ $labels.instance }} trusts expires within 90 days."
+      - alert: KeeldRevocationListExpiring
+        expr: keeld_tls_crl_expiry_seconds - time() < 2 * 86400
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses every certificate once its CRL lapses."
