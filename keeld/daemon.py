@@ -2,28 +2,35 @@
 
 import logging
 import secrets
-import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
+from quart_trio import QuartTrio
 
-from keeld import __version__
+from keeld import __version__, logs
 from keeld.agent.providers import Providers
 from keeld.agent.turn import Turns
 from keeld.api.app import sessions_app
 from keeld.api.auth import Auth
 from keeld.api.call import Node
-from keeld.config.live import Generation, Live
+from keeld.audit import Audit
 from keeld.config.schema import Config
-from keeld.errors import Unavailable
+from keeld.config.values import Address
+from keeld.control.app import Control, control_app
+from keeld.control.generations import Generations
+from keeld.control.signals import obey_signals
+from keeld.errors import StartupError, Unavailable
 from keeld.metrics import Metrics
+from keeld.net.certificates import Certificates
 from keeld.net.listener import Listener
-from keeld.net.sockets import bind
-from keeld.net.tls import server_context
 from keeld.runs.drain import Drain
 from keeld.runs.executor import Executor
 from keeld.runs.intake import Intake
+from keeld.service.invocation import Invocation
+from keeld.service.lifecycle import Lifecycle
+from keeld.service.sockets import Sockets
 from keeld.state import StateDir
 from keeld.store.model import Identity
 from keeld.store.pool import open_bridge
@@ -32,18 +39,47 @@ from keeld.store.store import Store
 
 log = logging.getLogger(__name__)
 
-SPARE_CONNECTIONS = 4000  # beside the streams
+SPARE_CONNECTIONS = 4000  # on the sessions listener, beside the streams
+ADMIN_CONNECTIONS = 256
 
 
 class Daemon:
     """`on_ready` is called once the node can take a turn."""
 
+    async def run(self) -> None:
+        """Each part outlives those nested in it. Returns after a shutdown drain."""
+        async with (
+            open_bridge(),
+            _running(partial(obey_signals, self._control), self.lifecycle.report),
+            _serving(self._control_listener),
+            _running(self._postgres and self._postgres.run),
+            _running(self._store.run),
+            self._providers,
+            _serving(self._api_listener),
+        ):
+            async with _running(self._executor.run, self._begin):
+                await self._drain.until_shut_down()
+            with trio.move_on_after(1), suppress(Unavailable):
+                await self._store.leases.leave()
+            if self._postgres:
+                self._postgres.keep_running = self.lifecycle.restart_requested
+
     def __init__(
-        self, config: Config, state: StateDir, on_ready: Callable[[], None] = lambda: None
+        self,
+        invocation: Invocation,
+        state: StateDir,
+        sockets: Sockets,
+        on_ready: Callable[[], None],
     ) -> None:
+        self._sockets = sockets
         self._on_ready = on_ready
-        self._live = live = Live(Generation(1, config))
-        name = config.node.id or f"node-{state.identity.hex[:8]}"
+        self._metrics = metrics = Metrics()
+        generations = Generations(invocation.file, state, invocation.read)
+        self._live = live = generations.live
+        config = live.config
+        logs.set_level(config.log)
+        self._audit = audit = Audit(live)
+        self._certificates = certificates = Certificates(config, state)
 
         self._postgres = None
         if config.database.url:
@@ -51,80 +87,116 @@ class Daemon:
         else:
             self._postgres = PrivatePostgres(state.path / "postgres")
             url = self._postgres.url
+        name = config.node.id or f"node-{state.identity.hex[:8]}"
         self._store = store = Store(live, Identity(secrets.randbits(53), name, state.identity), url)
 
         self._providers = Providers()
         turns = Turns(self._providers)
         self._executor = executor = Executor(store, live, turns)
         self._drain = drain = Drain(store, executor, live)
-        self._auth = Auth(live, store, state)
+        self.lifecycle = lifecycle = Lifecycle(invocation, store, executor, drain)
+        if invocation.paused:
+            drain.begin("handoff")
 
-        metrics = Metrics()
-        node = Node(live, store, Intake(store, executor, drain, live), drain, self._auth, metrics)
-        tls = config.api.tls and server_context(config.api.tls.cert_file, config.api.tls.key_file)
-        self._api = Listener(
+        self._auth = auth = Auth(live, store, state)
+        node = Node(live, store, Intake(store, executor, drain, live), drain, auth, metrics, audit)
+        self._api_listener = self._listener(
             "api",
-            bind(config.api.address, config.api.port),
+            config.api.address,
+            config.api.port,
             sessions_app(node),
-            tls=(lambda: tls) if tls else None,
-            max_connections=lambda: live.config.api.max_streams + SPARE_CONNECTIONS,
+            lambda: live.config.api.max_streams + SPARE_CONNECTIONS,
         )
-        metrics.add("api", self._api.statistics)
+        self._control = Control(
+            live, generations, certificates, audit, lifecycle, drain, store, metrics, self._health
+        )
+        self._control_listener = self._listen_for_control(config)
+        sockets.close_unused()
+
+        generations.is_draining = lambda: drain.mode is not None
+        for stage in (certificates.stage, audit.stage, _stage_log_level):
+            generations.add_stage(stage)
         metrics.add("store", store.statistics)
         metrics.add("runs", executor.statistics)
         metrics.add("model", turns.statistics)
+        metrics.add("generation", generations.statistics)
+        metrics.add("tls", certificates.statistics)
+        metrics.add("audit", audit.statistics)
 
-    async def run(self) -> None:
-        """Each part outlives those nested in it. Returns after a shutdown drain."""
-        postgres = [self._postgres.run] if self._postgres else []
-        async with (
-            open_bridge(),
-            _running(self._obey_signals),
-            _running(*postgres),
-            _running(self._store.run),
-            self._providers,
-            _running(self._api.serve),
-        ):
-            async with _running(self._executor.run, self._announce):
-                await self._drain.until_shut_down()
-            await self._api.close()
-            with trio.move_on_after(1), suppress(Unavailable):
-                await self._store.leases.leave()
-        log.info("stopped")
+    def _health(self) -> tuple[int, int]:
+        return (0, 1) if self._drain.mode else (1, 0)
 
-    async def _announce(self, task_status: trio.TaskStatus[None]) -> None:
-        task_status.started()
-        config = self._live.config
-        await self._providers.prepare(config.providers.values())
-        await self._store.migrated.wait()
-        while True:
-            with suppress(Unavailable):
-                await self._auth.prepare()
-                break
-            await trio.sleep(0.5)
-        address = config.api.address.with_port(config.api.port)
-        log.info(
-            "ready", extra={"node": self._store.me.name, "address": address, "version": __version__}
+    def _listener(
+        self, name: str, address: Address, port: int, app: QuartTrio, most: Callable[[], int]
+    ) -> Listener:
+        certificates = self._certificates
+        listener = Listener(
+            name,
+            self._sockets.listen(address, port),
+            app,
+            tls=partial(certificates.context, name) if name in certificates.names else None,
+            max_connections=most,
+            on_refused_handshake=partial(self._audit.refused_handshake, name),
         )
+        self._metrics.add(name, listener.statistics)
+        return listener
+
+    def _listen_for_control(self, config: Config) -> Listener | None:
+        settings = config.observability.control_api
+        if not settings.enabled:
+            return None
+        app = control_app(self._control)
+        try:
+            return self._listener(
+                "control", settings.address, settings.port, app, lambda: ADMIN_CONNECTIONS
+            )
+        except StartupError as error:
+            if settings.required:
+                raise
+            log.error("going on without the control listener", extra={"error": str(error)})
+            return None
+
+    async def _begin(self, task_status: trio.TaskStatus[None]) -> None:
+        """Announce the node, and then keep what each generation needs prepared."""
+        task_status.started()
+        ready = trio.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.lifecycle.announce_ready, ready)
+            while True:
+                generation = self._live.generation
+                await self._providers.prepare(generation.config.providers.values())
+                await self._auth.prepare()
+                if not ready.is_set():
+                    ready.set()
+                    self._announce(generation.config)
+                await generation.superseded.wait()
+
+    def _announce(self, config: Config) -> None:
+        address = config.api.address.with_port(config.api.port)
+        fields = {"node": self._store.me.name, "address": address, "version": __version__}
+        log.info("ready", extra=fields)
         if config.agents["default"].provider == "echo":
             log.info("the default agent only echoes; set agents.default.provider for a real model")
         self._on_ready()
 
-    async def _obey_signals(self, task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-            task_status.started()
-            async for _ in signals:
-                if self._drain.mode == "shutdown":
-                    self._drain.hurry()
-                else:
-                    self._drain.begin("shutdown")
+
+async def _stage_log_level(config: Config) -> Callable[[], None]:
+    return partial(logs.set_level, config.log)
 
 
 @asynccontextmanager
-async def _running(*parts: Callable[..., Awaitable[object]]) -> AsyncIterator[None]:
-    """Start each part, and cancel them all when the block ends."""
+async def _running(*parts: Callable[..., Awaitable[object]] | None) -> AsyncIterator[None]:
+    """Start each part that there is, and cancel them all when the block ends."""
     async with trio.open_nursery() as nursery:
-        for part in parts:
+        for part in filter(None, parts):
             await nursery.start(part)
         yield
         nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def _serving(listener: Listener | None) -> AsyncIterator[None]:
+    async with _running(listener and listener.serve):
+        yield
+        if listener:
+            await listener.close()

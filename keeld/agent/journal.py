@@ -1,33 +1,19 @@
 """An attempt's hold on its session's log: it writes under the lease, and folds what is there."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import trio
 
 from keeld.agent.conversation import Conversation, Run, failure
 from keeld.config.live import Generation
-from keeld.errors import Unavailable
 from keeld.events import AssistantMessage, Ending, Partial, Payload, RunFinished, Tokens
 from keeld.store.leases import Finish, Write
 from keeld.store.model import Lease
+from keeld.store.pool import through_outages
 from keeld.store.store import Store
 from keeld.wire.sessions import LoadoutView
 from keeld.wire.tenants import TenantDocument
-
-T = TypeVar("T")
-
-OUTAGE_PAUSE = 0.2
-
-
-async def _through_outages(action: Callable[[], Awaitable[T]]) -> T:
-    """Try until the database answers. The caller's cancel scope is the bound."""
-    while True:
-        try:
-            return await action()
-        except Unavailable:
-            await trio.sleep(OUTAGE_PAUSE)
 
 
 class Journal:
@@ -65,7 +51,7 @@ class Journal:
 
     async def document(self) -> TenantDocument:
         tenant, revision = self.lease.session.tenant, self.lease.revision
-        return (await _through_outages(partial(self._store.tenants.get, tenant, revision))).document
+        return (await through_outages(partial(self._store.tenants.get, tenant, revision))).document
 
     def emit(self, piece: Partial) -> None:
         self._store.feed.publish_partial(self.lease.session.sid, self.conversation.last_seq, piece)
@@ -131,7 +117,7 @@ class Journal:
         async with self._lock:
             self._step += 1
             seen = self.conversation.last_seq
-            outcome = await _through_outages(
+            outcome = await through_outages(
                 partial(self._store.leases.write, self.lease, self._step, seen, write)
             )
             self.conversation.apply(outcome.events)
@@ -141,7 +127,7 @@ class Journal:
 
     async def _read_until(self, seq: int) -> None:
         while self.conversation.last_seq < seq:
-            page = await _through_outages(
+            page = await through_outages(
                 partial(self._store.logs.read, self.lease.session.sid, self.conversation.last_seq)
             )
             self.conversation.apply(page.events)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 from uuid import UUID
@@ -17,6 +18,7 @@ from keeld.config.values import Secret
 from keeld.errors import Busy, Forbidden, Unauthorized, Unavailable
 from keeld.net.routing import Request
 from keeld.state import StateDir
+from keeld.store.pool import through_outages
 from keeld.store.store import Store
 from keeld.store.tenants import DEFAULT_TENANT
 
@@ -68,10 +70,13 @@ class Auth:
 
     async def prepare(self) -> None:
         """Fetch the shared secrets, and leave a generated passphrase where users can read it."""
-        await self._shared_secret("cookie-key")
+        for name in ("cookie-key", "passphrase"):
+            await through_outages(partial(self._shared_secret, name))
         settings = self._live.config.api.auth
-        if settings.mode == "password" and settings.password is None:
-            path = self._state.write("password", f"{(await self._password()).value}\n".encode())
+        content = f"{self._shared['passphrase'].value}\n".encode()
+        generated = settings.mode == "password" and settings.password is None
+        if generated and self._state.read("password") != content:
+            path = self._state.write("password", content)
             log.info("the passphrase is a generated one", extra={"file": path})
 
     def check_source(self, request: Request) -> None:

@@ -30,7 +30,7 @@ class Node:
     drain: Drain
     auth: Auth
     metrics: Metrics
-    audit: Audit | None = None
+    audit: Audit
 
 
 @dataclass(slots=True)

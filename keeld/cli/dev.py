@@ -1,20 +1,23 @@
 """`keeld dev`: a node on loopback that needs no configuration file."""
 
-import json
 import os
 import secrets
 import shlex
+import socket
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
+import yaml
 
 from keeld.cli import pointer
 from keeld.cli.launch import BadConfiguration, launch, reporting
-from keeld.config.load import parse
 from keeld.config.reader import ConfigError
 from keeld.config.schema import Config
+from keeld.pki import AUTHORITY_DAYS, Authority
+from keeld.service.invocation import Invocation
+from keeld.service.sockets import HEIRLOOMS
 from keeld.state import StateDir
 
 _TYPES = {"openai": "openai-chat-completions", "anthropic": "anthropic-messages"}
@@ -57,19 +60,49 @@ def dev(
         raise click.UsageError("name the model too, with --model")
 
     with reporting(), StateDir.open(state_dir) as state:
-        if state.read("admin-key") is None:
-            state.write("admin-key", f"{secrets.token_hex(24)}\n".encode())
-        document["node"] = {"id": "dev", "state_dir": str(state.path)}
-        document["api"] = {"port": port, "admin_key": f"file:{state.path / 'admin-key'}"}
+        invocation = Invocation(state.path / "keeld.yaml")
+        # A restart keeps its sockets, and so the file that says where they are.
+        if HEIRLOOMS not in os.environ:
+            text = yaml.safe_dump(document | _node(state, port), allow_unicode=True)
+            state.write(
+                invocation.file.name, f"# Written anew by each `keeld dev`.\n{text}".encode()
+            )
         try:
-            config = parse(json.dumps(document, ensure_ascii=False), Path.cwd())
+            config = invocation.load()
         except ConfigError as error:
             source = _SOURCES.get(error.key, error.key)
             raise BadConfiguration(f"{source}: {error.problem}") from None
         try:
-            launch(config, state, on_ready=lambda: _welcome(config, state))
+            launch(invocation, config, state, on_ready=lambda: _welcome(config, state))
         finally:
             pointer.remove(state.path)
+
+
+def _node(state: StateDir, port: int) -> dict[str, object]:
+    if state.read("admin-key") is None:
+        state.write("admin-key", f"{secrets.token_hex(24)}\n".encode())
+    if not (authority := Authority(state.path / "pki")).cert_file.exists():
+        Authority.create(authority.directory)
+    if not (pair := authority.pair("node", "dev")).cert_file.exists():
+        authority.node("dev", ["127.0.0.1", "localhost"], AUTHORITY_DAYS, renew=True)
+    key = f"file:{state.path / 'admin-key'}"
+    control = {
+        "enabled": True,
+        "port": _free_port(),
+        "auth_token": key,
+        "tls": {"cert_file": str(pair.cert_file), "key_file": str(pair.key_file)},
+        "audit": {"sink": "file", "file_path": str(state.path / "audit.log")},
+    }
+    return {
+        "node": {"id": "dev", "state_dir": str(state.path)},
+        "api": {"port": port, "admin_key": key},
+        "observability": {"control_api": control},
+    }
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _providers(model: str, url: str | None, name: str | None) -> dict[str, object]:
@@ -95,7 +128,9 @@ def _providers(model: str, url: str | None, name: str | None) -> dict[str, objec
 def _welcome(config: Config, state: StateDir) -> None:
     url = f"http://127.0.0.1:{config.api.port}"
     try:
-        pointer.write([url], state.path)
+        pointer.write(
+            [url], state.path, [f"https://127.0.0.1:{config.observability.control_api.port}"]
+        )
     except OSError as error:
         click.echo(f"keelctl will not find this node ({error}); set XDG_STATE_HOME", err=True)
     agent = config.agents["default"]

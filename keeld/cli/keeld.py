@@ -1,17 +1,19 @@
 """The `keeld` command."""
 
+import importlib
 from pathlib import Path
 
 import click
 
 from keeld import __version__
 from keeld.cli.dev import dev
+from keeld.cli.init import init
 from keeld.cli.launch import launch, reporting
-from keeld.config.load import load
+from keeld.cli.pki import pki
 from keeld.config.reader import ConfigError
 from keeld.config.schema import Config
 from keeld.errors import StartupError
-from keeld.net.tls import server_context
+from keeld.service.invocation import Invocation
 from keeld.state import StateDir
 
 _config_option = click.option(
@@ -22,6 +24,11 @@ _config_option = click.option(
     type=click.Path(path_type=Path),
     help="The YAML configuration file.",
 )
+_instance_option = click.option(
+    "--instance",
+    type=click.IntRange(0, 99),
+    help="Be the Nth process of this host: N goes into the id, the state directory and the ports.",
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -30,37 +37,49 @@ def main() -> None:
     """Keep LLM-agent sessions running through crashes, restarts and deploys."""
 
 
-main.add_command(dev)
+for command in (dev, init, pki):
+    main.add_command(command)
 
 
 @main.command()
 @_config_option
-def serve(file: Path) -> None:
-    """Run a node until SIGTERM or SIGINT."""
+@_instance_option
+@click.option("--paused", is_flag=True, help="Start in a handoff drain: take inputs, run nothing.")
+def serve(file: Path, instance: int | None, paused: bool) -> None:
+    """Run a node.
+
+    SIGHUP reloads the file, SIGUSR1 drains, SIGUSR2 restarts, SIGTERM and SIGINT shut down.
+    """
     with reporting(file):
-        config = _checked(file)
+        invocation = Invocation(file, instance, paused)
+        config = _checked(invocation)
         assert config.node.state_dir
         with StateDir.open(config.node.state_dir) as state:
-            launch(config, state)
+            launch(invocation, config, state)
 
 
 @main.command()
 @_config_option
-def check(file: Path) -> None:
+@_instance_option
+def check(file: Path, instance: int | None) -> None:
     """Check a configuration and the files it names, without starting anything."""
+    importlib.import_module("keeld.daemon")  # a restart relies on this to find a broken install
     with reporting(file):
-        config = _checked(file)
+        config = _checked(Invocation(file, instance))
     click.echo(f"{file} is valid")
     for name, agent in config.agents.items():
         only_echoes = config.providers[agent.provider].type == "echo"
         click.echo(f"agent {name}: {agent.provider}/{agent.model}" + " (only echoes)" * only_echoes)
 
 
-def _checked(file: Path) -> Config:
-    config = load(file)
-    if tls := config.api.tls:
-        try:
-            server_context(tls.cert_file, tls.key_file)
-        except StartupError as error:
-            raise ConfigError(str(error), "api.tls") from None
+def _checked(invocation: Invocation) -> Config:
+    from keeld import audit
+    from keeld.net import certificates
+
+    config = invocation.load()
+    try:
+        certificates.check(config)
+        audit.check(config)
+    except StartupError as error:
+        raise ConfigError(str(error)) from None
     return config

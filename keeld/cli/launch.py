@@ -1,7 +1,10 @@
 """Runs the daemon in this process, and turns its failures into messages and exit codes."""
 
 import gc
+import logging
+import os
 import resource
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +16,11 @@ from keeld import logs
 from keeld.config.reader import ConfigError
 from keeld.config.schema import Config
 from keeld.errors import StartupError
+from keeld.service.invocation import Invocation
+from keeld.service.sockets import Sockets
 from keeld.state import StateDir
+
+log = logging.getLogger(__name__)
 
 
 class BadConfiguration(click.ClickException):
@@ -36,19 +43,38 @@ def reporting(file: Path | None = None) -> Iterator[None]:
         raise click.ClickException(str(cause)) from None
 
 
-def launch(config: Config, state: StateDir, on_ready: Callable[[], None] = lambda: None) -> None:
+def launch(
+    invocation: Invocation,
+    config: Config,
+    state: StateDir,
+    on_ready: Callable[[], None] = lambda: None,
+) -> None:
+    """Returns when the daemon stops. When it restarts, this process becomes the new one."""
+    # Until the daemon listens for them, here and after an exec, these would end the process.
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+
     from keeld.daemon import Daemon  # slow to import, and most commands do without
 
-    async def main() -> None:
-        await Daemon(config, state, ready).run()
+    async def main() -> list[str] | None:
+        daemon = Daemon(invocation, state, sockets, ready)
+        await daemon.run()
+        return daemon.lifecycle.restart_command() if daemon.lifecycle.restart_requested else None
 
     def ready() -> None:
         gc.freeze()  # the collector need not walk the imported modules again and again
         on_ready()
 
     logs.configure(config.log)
+    sockets = Sockets()
     gc.set_threshold(20_000, 10, 10)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # the usual 1,024 files would cap the streams
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    trio.run(main)
+    command = trio.run(main)
+    log.info("restarting" if command else "stopped")
+    if command:
+        try:
+            os.execve(command[0], command, os.environ | sockets.bequeath())
+        except OSError as error:
+            raise StartupError(f"cannot run {command[0]}: {error.strerror}") from None

@@ -15,6 +15,7 @@ class Pointer(msgspec.Struct, frozen=True):
     format: int
     urls: tuple[str, ...]
     state_dir: str
+    control_urls: tuple[str, ...] = ()
 
     @property
     def password_file(self) -> Path:
@@ -32,8 +33,8 @@ def path() -> Path:
     return state_home / "keeld/dev.json"
 
 
-def write(urls: Iterable[str], state_dir: Path) -> None:
-    pointer = Pointer(FORMAT, tuple(urls), str(state_dir.absolute()))
+def write(urls: Iterable[str], state_dir: Path, control_urls: Iterable[str] = ()) -> None:
+    pointer = Pointer(FORMAT, tuple(urls), str(state_dir.absolute()), tuple(control_urls))
     write_private(path(), msgspec.json.encode(pointer) + b"\n")
 
 

@@ -24,6 +24,7 @@ from keeld.store.store import Store
 log = logging.getLogger(__name__)
 
 SURVEY_INTERVAL = 0.25
+STALL_MARGIN = 10.0
 CLAIM_BATCH = 100
 ENDINGS = ("done", "failed", "cancelled", "released", "lost")
 
@@ -84,7 +85,7 @@ class Executor:
 
     def is_stalled(self) -> bool:
         """Whether one of its loops has stopped going round. A database outage stops none."""
-        longest_round = 10 + 4 * self._live.config.database.timeout_ms / 1000
+        longest_round = STALL_MARGIN + 4 * self._live.config.database.timeout_ms / 1000
         return any(trio.current_time() - began > longest_round for began in self._rounds.values())
 
     @property

@@ -45,6 +45,15 @@ class Outage(Unavailable):
         super().__init__("the database is unavailable; try again shortly", retry_after=1)
 
 
+async def through_outages(action: Callable[[], Awaitable[T]]) -> T:
+    """Try until the database answers. The caller's cancel scope is the bound."""
+    while True:
+        try:
+            return await action()
+        except Unavailable:
+            await trio.sleep(0.2)
+
+
 @asynccontextmanager
 async def open_bridge() -> AsyncIterator[None]:
     """The asyncio loop that asyncpg runs on. Open it once, outside everything else."""
