@@ -124,7 +124,7 @@ def _of_dev(dev: pointer.Pointer) -> dict[str, Any]:
         "ca_file": Path(dev.state_dir, "pki/ca.crt"),
     }
     present = {key: file for key, file in files.items() if file.exists()}
-    return {"url": dev.urls, "control_url": getattr(dev, "control_urls", ()), **present}
+    return {"url": dev.urls, "control_url": dev.control_urls, **present}
 
 
 def _urls(given: str | Iterable[str]) -> tuple[str, ...]:
