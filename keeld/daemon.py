@@ -52,7 +52,7 @@ class Daemon:
             open_bridge(),
             _running(partial(obey_signals, self._control), self.lifecycle.report),
             _serving(self._control_listener),
-            _running(self._postgres and self._postgres.run),
+            _running(self._postgres.run if self._postgres else None),
             _running(self._store.run),
             self._providers,
             _serving(self._api_listener),
@@ -196,7 +196,7 @@ async def _running(*parts: Callable[..., Awaitable[object]] | None) -> AsyncIter
 
 @asynccontextmanager
 async def _serving(listener: Listener | None) -> AsyncIterator[None]:
-    async with _running(listener and listener.serve):
+    async with _running(listener.serve if listener else None):
         yield
         if listener:
             await listener.close()
