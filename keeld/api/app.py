@@ -1,9 +1,13 @@
 """The route table of the sessions listener, behind its guard."""
 
+from uuid import UUID
+
 from quart_trio import QuartTrio
 
 from keeld.api.call import Access, Call, Node
 from keeld.api.routes import catalog, events, runtime, sessions, signin, tenants
+from keeld.audit import EventType, Origin
+from keeld.errors import Busy, Forbidden, Unauthorized
 from keeld.net.routing import Request, Response, Route, build_app
 
 ROUTES = [
@@ -11,19 +15,50 @@ ROUTES = [
     for module in (sessions, events, catalog, tenants, runtime, signin)
     for route in module.routes
 ]
+LISTENER = "api"
+ADMIN_ACTOR = "api.admin_key"
+
+_EVENT_TYPES: dict[Route[Call, Access], EventType] = {
+    **dict.fromkeys(runtime.routes, "drain"),
+    **dict.fromkeys(tenants.routes, "tenant"),
+}
 
 
 def sessions_app(node: Node) -> QuartTrio:
+    audited = {
+        route: _EVENT_TYPES[route]  # so no administrator's mutation can be left out
+        for route in ROUTES
+        if route.access is Access.ADMIN and route.method != "GET"
+    }
+
     async def serve(route: Route[Call, Access], request: Request) -> Response:
+        if route.access is Access.ADMIN:
+            origin = _admit_administrator(node, request)
+            if route in audited:
+                with node.audit.mutation(audited[route], origin):
+                    return await route.invoke(Call(node, request, None), request)
+            return await route.invoke(Call(node, request, None), request)
         node.auth.check_source(request)
-        caller = None
+        caller: UUID | None = None
         match route.access:
             case Access.TENANT:
                 caller = await node.auth.tenant(request)
             case Access.OWNER:
                 caller = await node.auth.admin_or_tenant(request)
-            case Access.ADMIN:
-                node.auth.check_admin(request)
         return await route.invoke(Call(node, request, caller), request)
 
     return build_app(ROUTES, serve, observe=node.metrics.observe)
+
+
+def _admit_administrator(node: Node, request: Request) -> Origin:
+    try:
+        node.auth.check_source(request)
+        node.auth.check_admin(request)
+    except Forbidden as refusal:
+        node.audit.denied(Origin(LISTENER, request), "source_policy", str(refusal))
+        raise
+    except (Unauthorized, Busy):
+        reason = "invalid_bearer_token" if request.bearer_token() else "missing_authentication"
+        node.audit.denied(Origin(LISTENER, request), "authentication", reason)
+        raise
+    return Origin(LISTENER, request, ADMIN_ACTOR, "admin", ("bearer_token",))

@@ -13,7 +13,7 @@ from keeld.api.auth import GUESS_SECONDS, MAX_GUESSES, Guesses
 from keeld.api.call import Access
 from keeld.config.values import Secret
 from keeld.errors import Busy
-from tests.net.test_tls import self_signed
+from tests.support.certificates import self_signed
 from tests.support.node import ADMIN, PASSWORD, TENANT, eventually, ok
 
 addresses = (f"127.0.0.{n}" for n in itertools.count(2))

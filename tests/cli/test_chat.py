@@ -17,7 +17,7 @@ from keeld.cli import pointer
 from keeld.cli.ctl.connection import build_client
 from keeld.cli.keelctl import main
 from keeld.client import Client
-from tests.net.test_tls import self_signed, trusting
+from tests.support.certificates import self_signed, trusting
 from tests.support.mock_model import Break, Fail, Gate, MockModel, Say
 from tests.support.node import ADMIN_KEY, KEELCTL, PASSWORD, eventually, ok, payloads
 from tests.support.postgres import free_port

@@ -1,19 +1,15 @@
 import ssl
-from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives import serialization
 
 from keeld.errors import StartupError
 from keeld.net.limits import Limits
 from keeld.net.routing import Raw, Request, Routes
 from keeld.net.tls import server_context
 from tests.net.serving import serving, until
-
-PEM = serialization.Encoding.PEM
+from tests.support.certificates import self_signed, trusting
 
 routes = Routes()
 
@@ -21,26 +17,6 @@ routes = Routes()
 @routes.add("GET", "/certificate", None)
 async def certificate(request: Request) -> Raw:
     return Raw(request.certificate or b"", None, headers={"secure": str(request.secure)})
-
-
-def self_signed(stem, encryption=None):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string(f"CN={stem.name}")
-    now, day = datetime.now(UTC), timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
-    cert_file, key_file = stem.with_suffix(".crt"), stem.with_suffix(".key")
-    cert_file.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(PEM))
-    encryption = encryption or serialization.NoEncryption()
-    key_file.write_bytes(key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, encryption))
-    return cert_file, key_file
-
-
-def trusting(cert_file, alpn=("h2", "http/1.1")):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(cert_file)
-    context.set_alpn_protocols(alpn)
-    return context
 
 
 @pytest.fixture
@@ -56,6 +32,11 @@ async def test_http_2_is_never_negotiated_or_spoken(files):
         assert (answer.headers["secure"], answer.body) == ("True", b"")
 
         client = await server.connect(trusting(files[0], ["h2"]))
+        with pytest.raises(trio.BrokenResourceError) as refused:
+            await client.stream.do_handshake()
+        assert "no application protocol" in str(refused.value.__cause__)
+
+        client = await server.connect(trusting(files[0], ["h2", "spdy/3"]))
         await client.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
         assert client.stream.selected_alpn_protocol() is None
         assert (await client.answer()).status == 505
