@@ -49,7 +49,7 @@ groups:
           summary: "{{ $value | humanizePercentage }} of model calls fail on {{ $labels.instance }}."
       - alert: KeeldServerErrors
         expr: >
-          sum by (instance) (rate(keeld_http_response_seconds_count{status="5xx", route!~".*/ready"}[5m]))
+          sum by (instance) (rate(keeld_http_response_seconds_count{status="5xx", route!~".*ready"}[5m]))
           / sum by (instance) (rate(keeld_http_response_seconds_count[5m])) > 0.02
         for: 5m
         labels: {severity: critical}
