@@ -94,7 +94,7 @@ class Daemon:
         turns = Turns(self._providers)
         self._executor = executor = Executor(store, live, turns)
         self._drain = drain = Drain(store, executor, live)
-        self.lifecycle = lifecycle = Lifecycle(invocation, store, executor, drain)
+        self.lifecycle = lifecycle = Lifecycle(invocation, sockets, store, executor, drain)
         if invocation.paused:
             drain.begin("handoff")
 

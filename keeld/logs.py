@@ -24,7 +24,7 @@ class _Formatter(logging.Formatter):
         fields = {key: value for key, value in vars(record).items() if key not in _STANDARD}
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
-        if self._as_json:
+        if self._as_json or record.name == "keeld.audit.events":
             head = {"time": time, "level": level, "logger": record.name, "message": message}
             return json.dumps(head | fields, default=str)
         details = "".join(f" {k}={json.dumps(v, default=str)}" for k, v in fields.items())

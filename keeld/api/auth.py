@@ -101,7 +101,7 @@ class Auth:
                 raise Unauthorized("send the tenant's UUID in X-Tenant-ID") from None
         if settings.is_off:
             return DEFAULT_TENANT
-        if (token := _bearer(request)) is not None:
+        if (token := request.bearer_token()) is not None:
             await self.check_password(request, token)
         elif cookie := request.cookie(COOKIE):
             try:
@@ -113,7 +113,7 @@ class Auth:
         return DEFAULT_TENANT
 
     def check_admin(self, request: Request) -> None:
-        key, token = self._live.config.api.admin_key, _bearer(request)
+        key, token = self._live.config.api.admin_key, request.bearer_token()
         if key is None or not key.value:
             raise Unavailable("the admin API is closed; set api.admin_key to open it")
         if token is None or not self._guesses.check(request.peer, key, token):
@@ -121,7 +121,7 @@ class Auth:
 
     async def admin_or_tenant(self, request: Request) -> UUID | None:
         """None for the administrator. `X-Tenant-ID` is no credential, so it does not count."""
-        api, token = self._live.config.api, _bearer(request)
+        api, token = self._live.config.api, request.bearer_token()
         if api.auth.mode == "header" or (token and api.admin_key and api.admin_key.matches(token)):
             self.check_admin(request)
             return None
@@ -148,13 +148,6 @@ class Auth:
         if name not in self._shared:
             self._shared[name] = Secret(await self._store.shared_secret(name))
         return self._shared[name]
-
-
-def _bearer(request: Request) -> str | None:
-    scheme, _, token = (request.header("authorization") or "").partition(" ")
-    if scheme.lower() != "bearer":
-        return None
-    return token.encode("latin-1").decode(errors="replace").strip()
 
 
 def _host(request: Request) -> str:

@@ -1,6 +1,7 @@
 """The `keeld` command."""
 
 import importlib
+import os
 from pathlib import Path
 
 import click
@@ -12,8 +13,11 @@ from keeld.cli.launch import launch, reporting
 from keeld.cli.pki import pki
 from keeld.config.reader import ConfigError
 from keeld.config.schema import Config
+from keeld.control import startup
+from keeld.control.history import Ledger
 from keeld.errors import StartupError
 from keeld.service.invocation import Invocation
+from keeld.service.sockets import HELD_PORTS, check_endpoints
 from keeld.state import StateDir
 
 _config_option = click.option(
@@ -52,7 +56,8 @@ def serve(file: Path, instance: int | None, paused: bool) -> None:
     """
     with reporting(file):
         invocation = Invocation(file, instance, paused)
-        config = _checked(invocation)
+        config = invocation.load()
+        _check_files(config)
         assert config.node.state_dir
         with StateDir.open(config.node.state_dir) as state:
             launch(invocation, config, state)
@@ -65,21 +70,26 @@ def check(file: Path, instance: int | None) -> None:
     """Check a configuration and the files it names, without starting anything."""
     importlib.import_module("keeld.daemon")  # a restart relies on this to find a broken install
     with reporting(file):
-        config = _checked(Invocation(file, instance))
+        invocation = Invocation(file, instance)
+        config = invocation.load()
+        if HELD_PORTS in os.environ:
+            assert config.node.state_dir
+            ledger = Ledger.load(config.node.state_dir)
+            _, config, _ = startup.choose(file.absolute(), ledger, invocation.read)
+            check_endpoints(config)
+        _check_files(config)
     click.echo(f"{file} is valid")
     for name, agent in config.agents.items():
         only_echoes = config.providers[agent.provider].type == "echo"
         click.echo(f"agent {name}: {agent.provider}/{agent.model}" + " (only echoes)" * only_echoes)
 
 
-def _checked(invocation: Invocation) -> Config:
+def _check_files(config: Config) -> None:
     from keeld import audit
     from keeld.net import certificates
 
-    config = invocation.load()
     try:
         certificates.check(config)
         audit.check(config)
     except StartupError as error:
         raise ConfigError(str(error)) from None
-    return config

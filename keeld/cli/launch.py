@@ -22,6 +22,8 @@ from keeld.state import StateDir
 
 log = logging.getLogger(__name__)
 
+_OBEYED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+
 
 class BadConfiguration(click.ClickException):
     exit_code = 2
@@ -50,15 +52,20 @@ def launch(
     on_ready: Callable[[], None] = lambda: None,
 ) -> None:
     """Returns when the daemon stops. When it restarts, this process becomes the new one."""
-    # Until the daemon listens for them, here and after an exec, these would end the process.
-    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+    # Signals wait until the daemon listens for them, here and across an exec.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _OBEYED)
+    for number in _OBEYED[:3]:
+        if signal.getsignal(number) != signal.SIG_IGN:  # setting it again would drop one that waits
+            signal.signal(
+                number, signal.SIG_IGN
+            )  # for after the daemon: they would end the process
 
     from keeld.daemon import Daemon  # slow to import, and most commands do without
 
     async def main() -> list[str] | None:
         daemon = Daemon(invocation, state, sockets, ready)
         await daemon.run()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _OBEYED)
         return daemon.lifecycle.restart_command() if daemon.lifecycle.restart_requested else None
 
     def ready() -> None:

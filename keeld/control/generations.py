@@ -185,7 +185,7 @@ class Generations:
     def _check_moment(self, candidate: Candidate, field: str, expected: int | None) -> None:
         if expected is not None and expected != self._ledger.number:
             candidate.rejected.append(rejections.stale(field, expected, self._ledger.number))
-        if self.is_draining():
+        if self.is_draining() and candidate.operation != "preview":
             candidate.rejected.append(rejections.draining())
 
     def _locate(self, config_path: str) -> Path | None:

@@ -50,6 +50,11 @@ class Retreat(Struct, frozen=True):
     abandoned: tuple[str, ...]
 
 
+def is_trial(entry: HistoryEntry) -> bool:
+    """Its number was only a candidate's, and goes to whichever comes next."""
+    return entry.status in ("staged", "rejected")
+
+
 class _Versioned(Struct, frozen=True):
     format: int
 
@@ -64,11 +69,10 @@ class Ledger(_Versioned, frozen=True):
     retreat: Retreat | None = None
 
     @classmethod
-    def load(cls, state: StateDir) -> Self | None:
-        file = state.path / FILE
+    def load(cls, state_dir: Path) -> Self | None:
+        file = state_dir / FILE
         try:
-            if (content := state.read(FILE)) is None:
-                return None
+            content = file.read_bytes()
             found = msgspec.json.decode(content, type=_Versioned).format
             if found > FORMAT:
                 raise StartupError(
@@ -76,6 +80,8 @@ class Ledger(_Versioned, frozen=True):
                     f"{FORMAT}. Upgrade keeld, or delete the file to begin a new history."
                 )
             return msgspec.json.decode(content, type=cls)
+        except FileNotFoundError:
+            return None
         except OSError as error:
             raise StartupError(f"cannot read {file}: {error.strerror}") from error
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -101,7 +107,11 @@ class Ledger(_Versioned, frozen=True):
         return file
 
     def noting(self, entry: HistoryEntry) -> Self:
-        return replace(self, entries=(entry, *self.entries)[:ENTRIES])
+        # Counted apart, so that a job that previews all day cannot push out who changed what.
+        entries = (entry, *self.entries)
+        alike = [n for n, each in enumerate(entries) if is_trial(each) == is_trial(entry)]
+        dropped = set(alike[ENTRIES:])
+        return replace(self, entries=tuple(e for n, e in enumerate(entries) if n not in dropped))
 
     def failing(self, note: str) -> Self:
         return self._keeping(Record(self.next_number, "failed_prepare", None, note))

@@ -129,7 +129,7 @@ async def rollback(call: Call, body: RollbackRequest) -> RolledBack:
 async def reload_certs(call: Call) -> CertsReloaded:
     """Read every listener's TLS files again, for the handshakes to come."""
     try:
-        return CertsReloaded(True, await call.control.certificates.reload(call.control.live.config))
+        return CertsReloaded(True, await call.control.certificates.reload(call.control.live))
     except StartupError as error:
         call.details.fail("listener_tls", str(error))
         raise NotReloaded(str(error), reloaded=False) from None

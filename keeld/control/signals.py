@@ -30,6 +30,7 @@ async def _receive(
     control: Control, numbers: tuple[signal.Signals, ...], task_status: trio.TaskStatus[None]
 ) -> None:
     with trio.open_signal_receiver(*numbers) as received:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
         task_status.started()
         async for number in received:
             name = signal.Signals(number).name
@@ -44,8 +45,13 @@ async def _obey(control: Control, name: str) -> None:
     origin = Origin.signal(name)
     match name:
         case "SIGHUP":
-            with control.audit.mutation("runtime_reload", origin), control.lifecycle.reloading():
-                await control.generations.reload(ChangeRequest(), f"signal:{name}")
+            with (
+                control.audit.mutation("runtime_reload", origin) as details,
+                control.lifecycle.reloading(),
+            ):
+                details.config_path = str(control.generations.source)
+                reloaded = await control.generations.reload(ChangeRequest(), f"signal:{name}")
+                details.candidate_generation = reloaded.generation
         case "SIGUSR1":
             with control.audit.mutation("drain", origin):
                 control.drain.begin("handoff")

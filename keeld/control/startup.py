@@ -20,21 +20,24 @@ log = logging.getLogger(__name__)
 Read = Callable[[str, Path], Config]
 
 
-def start(file: Path, state: StateDir, read: Read) -> tuple[Ledger, Config]:
+def choose(file: Path, last: Ledger | None, read: Read) -> tuple[Bundle, Config, bool]:
+    """What a start would load, and whether that resumes a rollback. This changes nothing."""
     found = Bundle(str(file), read_text(file))
-    last = Ledger.load(state)
     bundle = last.start_from(found) if last else found
-    resumed = bundle is not found
     try:
-        config = read(bundle.text, bundle.folder)
+        return bundle, read(bundle.text, bundle.folder), bundle is not found
     except ConfigError as error:
-        if not resumed:
+        if bundle is found:
             raise
         raise StartupError(
             f"{file} was rolled back from, and the rollback's target no longer loads: {error}. "
             "Fix that, or edit the file to start from it."
         ) from None
 
+
+def start(file: Path, state: StateDir, read: Read) -> tuple[Ledger, Config]:
+    last = Ledger.load(state.path)
+    bundle, config, resumed = choose(file, last, read)
     if last and last.bundle.reads_like(bundle):
         ledger = replace(last, bundle=bundle, retreat=last.retreat if resumed else None)
     else:

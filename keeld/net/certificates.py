@@ -13,12 +13,14 @@ import trio
 
 from keeld import pki
 from keeld.config.control import ClientAuth
+from keeld.config.live import Live
 from keeld.config.schema import Config
 from keeld.errors import StartupError
 from keeld.metrics import gauge
 from keeld.net import tls
 from keeld.state import StateDir
 
+READ_TIMEOUT = 10
 SELF_SIGNED_CERT = "control.crt"
 SELF_SIGNED_KEY = "control.key"
 
@@ -82,15 +84,19 @@ class Certificates:
         return self._loaded[name].context
 
     async def stage(self, config: Config) -> Callable[[], None]:
-        loaded = await trio.to_thread.run_sync(self._load, config)
-        return lambda: self._install(loaded)
+        with trio.move_on_after(READ_TIMEOUT):
+            loaded = await trio.to_thread.run_sync(self._load, config, abandon_on_cancel=True)
+            return lambda: self._install(loaded)
+        raise StartupError(f"the TLS files were not read within {READ_TIMEOUT} s; check their disk")
 
-    async def reload(self, config: Config) -> list[str]:
+    async def reload(self, live: Live) -> list[str]:
         """Read every file again, and return the listeners' names."""
-        # In one step: an activation in between would be undone with the `config` before it.
-        self._install(self._load(config))
-        await trio.lowlevel.cancel_shielded_checkpoint()
-        return self.names
+        while True:
+            generation = live.generation
+            install = await self.stage(generation.config)
+            if generation is live.generation:  # or this would undo an activation
+                install()
+                return self.names
 
     def statistics(self) -> CertificateStatistics:
         def of(part: str) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Stopping and restarting the process, and telling systemd how it is."""
 
 import logging
+import os
 import subprocess
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from keeld.runs.drain import Drain
 from keeld.runs.executor import Executor
 from keeld.service import systemd
 from keeld.service.invocation import Invocation
+from keeld.service.sockets import Sockets
 from keeld.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -23,14 +25,21 @@ READY_PATIENCE = 5.0  # for the database; restarting keeld would not bring that 
 
 class Lifecycle:
     def __init__(
-        self, invocation: Invocation, store: Store, executor: Executor, drain: Drain
+        self,
+        invocation: Invocation,
+        sockets: Sockets,
+        store: Store,
+        executor: Executor,
+        drain: Drain,
     ) -> None:
         self._invocation = invocation
+        self._sockets = sockets
         self._store = store
         self._executor = executor
         self._drain = drain
         self._watchdog = systemd.watchdog_seconds()
         self._announced = False
+        self._checking = trio.Lock()
         self.started_at_ms = time.time_ns() // 1_000_000
         self.restart_requested = False
 
@@ -53,15 +62,12 @@ class Lifecycle:
 
     async def restart(self) -> None:
         """Have the installed code check the file, and begin the drain that ends in an exec."""
-        if self.restart_requested or self._drain.mode == "shutdown":
+        if self._checking.locked() or self._drain.mode == "shutdown":
             raise Conflict("this node is already restarting or shutting down")
-        self.restart_requested = True
-        try:
+        async with self._checking:
             await self._check_installation()
             self._drain.begin("shutdown")
-        except BaseException:
-            self.restart_requested = False
-            raise
+            self.restart_requested = True
         systemd.notify_reloading()
 
     def restart_command(self) -> list[str]:
@@ -108,7 +114,10 @@ class Lifecycle:
         with trio.move_on_after(CHECK_TIMEOUT):
             try:
                 await trio.run_process(
-                    self._invocation.check_command(), capture_stdout=True, capture_stderr=True
+                    self._invocation.check_command(),
+                    env=os.environ | self._sockets.held(),
+                    capture_stdout=True,
+                    capture_stderr=True,
                 )
                 return
             except subprocess.CalledProcessError as error:

@@ -8,6 +8,7 @@ import logging
 import os
 import socket
 
+from keeld.config.schema import Config
 from keeld.errors import StartupError
 from keeld.net.sockets import bind
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # Set for the next release too, so its form must stay: a JSON object from descriptor to address.
 HEIRLOOMS = "KEELD_SOCKETS"
+HELD_PORTS = "KEELD_HELD_PORTS"  # tells `keeld check` that a restart is about to follow
 _ACTIVATED = ""  # systemd chose the address, so only the port has to match
 _FIRST_ACTIVATED = 3
 
@@ -47,11 +49,26 @@ class Sockets:
                 )
             sock.close()
 
+    def held(self) -> dict[str, str]:
+        """The environment for `check_endpoints`."""
+        return {HELD_PORTS: " ".join(str(sock.getsockname()[1]) for sock in self._used)}
+
     def bequeath(self) -> dict[str, str]:
         """Keep the sockets open across an exec. Returns what to add to its environment."""
         for sock in self._used:
             sock.set_inheritable(True)
         return {HEIRLOOMS: json.dumps({s.fileno(): origin for s, origin in self._used.items()})}
+
+
+def check_endpoints(config: Config) -> None:
+    """Before a restart, see that each listener could have its address and any new port."""
+    held = os.environ[HELD_PORTS].split()
+    control = config.observability.control_api
+    endpoints = [(config.api.address, config.api.port)]
+    if control.enabled and control.required:
+        endpoints.append((control.address, control.port))
+    for address, port in endpoints:
+        bind(address, 0 if str(port) in held else port).close()
 
 
 def _adopt(descriptor: int) -> socket.socket:

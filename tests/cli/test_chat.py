@@ -17,6 +17,7 @@ from keeld.cli import pointer
 from keeld.cli.ctl.connection import build_client
 from keeld.cli.keelctl import main
 from keeld.client import Client
+from tests.cli.test_profile import isolate
 from tests.support.certificates import self_signed, trusting
 from tests.support.mock_model import Break, Fail, Gate, MockModel, Say
 from tests.support.node import ADMIN_KEY, KEELCTL, PASSWORD, eventually, ok, payloads
@@ -41,7 +42,8 @@ def node(make_shared_node, model):
 
 @pytest.fixture(autouse=True)
 def beside_keeld_dev(node, tmp_path, monkeypatch):
-    for name in ("KEEL_URL", "KEEL_PASSWORD", "KEEL_TENANT", "KEEL_ADMIN_KEY", "COLUMNS", "LINES"):
+    isolate(tmp_path, monkeypatch)
+    for name in ("COLUMNS", "LINES"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (tmp_path / "password").write_text(f"{PASSWORD}\n")

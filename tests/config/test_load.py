@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keeld.config import schema
 from keeld.config.live import Generation
 from keeld.config.load import load, parse
 from keeld.config.reader import ConfigError
@@ -163,9 +162,9 @@ def test_the_hash_follows_the_agents_and_not_the_node():
 
 def test_the_manual_has_every_key_and_its_example_loads():
     manual = MANUAL.read_text()
-    for section in vars(schema).values():
-        if isinstance(section, type) and issubclass(section, Section):
-            for field in msgspec.structs.fields(section):
-                assert re.search(rf"[`.]{field.name}[`.]", manual), field.name
+    pages = "".join(page.read_text() for page in MANUAL.parent.glob("*.md"))
+    for section in Section.__subclasses__():
+        for field in msgspec.structs.fields(section):
+            assert re.search(rf"[`.]{field.name}[`.\[]", pages), field.name
     example = manual.split("```yaml\n")[1].split("```")[0]
     assert parse(example, HERE).agents["default"].provider == "local"

@@ -1,5 +1,6 @@
 """Changing and restarting a node that is at work."""
 
+import socket
 import threading
 import time
 import uuid
@@ -49,6 +50,9 @@ def test_an_attempt_finishes_on_its_generation_and_the_next_run_takes_the_new_on
 
     node.file.write_text("runs: {lease: 1}")
     assert "runs.lease" in ok(control.post(f"{RUNTIME}/restart"), 409)["error"]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        node.configure(api={"port": taken.getsockname()[1]})
+        assert "in use" in ok(control.post(f"{RUNTIME}/restart"), 409)["error"]
     assert ok(control.get("/ready")) == {"ready": True, "restart_requested": False}
 
 

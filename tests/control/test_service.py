@@ -1,9 +1,12 @@
 """Signals, systemd's protocols, and several instances of one file."""
 
 import os
+import queue
 import signal
 import socket
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -18,13 +21,19 @@ class Notifications:
     def __init__(self):
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.bind(f"\0keeld-test-{os.urandom(8).hex()}")
-        self.socket.settimeout(30)
         self.env = {"NOTIFY_SOCKET": "@" + self.socket.getsockname()[1:].decode()}
+        self._messages = queue.Queue()
+
+    def collect(self):
+        """All the time, since the kernel keeps only ten messages."""
+        while message := self.socket.recv(4096):
+            self._messages.put(message.decode().split("\n"))
 
     def until(self, start):
         """The fields of the next message that has one beginning with `start`."""
+        deadline = time.monotonic() + 30
         while True:
-            fields = self.socket.recv(4096).decode().split("\n")
+            fields = self._messages.get(timeout=deadline - time.monotonic())
             if any(field.startswith(start) for field in fields):
                 return fields
 
@@ -32,8 +41,10 @@ class Notifications:
 @pytest.fixture
 def systemd():
     notifications = Notifications()
-    with notifications.socket:
+    with notifications.socket, ThreadPoolExecutor(1) as pool:
+        pool.submit(notifications.collect)
         yield notifications
+        notifications.socket.shutdown(socket.SHUT_RD)
 
 
 def status(node):
@@ -70,10 +81,12 @@ def test_each_signal_does_its_job_and_systemd_hears_of_it(make_node, systemd):
     node.signal(signal.SIGUSR1)
     systemd.until("STATUS=draining (handoff)")
     node.signal(signal.SIGUSR2)
+    eventually(lambda: any(record["message"] == "restarting" for record in node.log()))
+    node.signal(signal.SIGHUP)  # it waits for the new process
     systemd.until("RELOADING=1")
     systemd.until("READY=1")
     assert ok(node.get("/v1/health"))["pid"] == node.process.pid
-    assert (status(node)["draining"], generation(node)) == (False, 2)
+    eventually(lambda: generation(node) == 3)
 
     node.signal(signal.SIGTERM)
     systemd.until("STOPPING=1")
