@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from keeld.config.control import Observability
+from keeld.config.director import Director
 from keeld.config.values import (
     LOOPBACK,
     Address,
@@ -144,4 +145,5 @@ class Config(Section, frozen=True):
     runs: Runs = Runs()
     providers: dict[Name, Provider] = {}
     agents: dict[Name, Agent] = {}
+    director: Director | None = None
     observability: Observability = Observability()

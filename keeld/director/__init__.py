@@ -1,0 +1,1 @@
+"""The director ring: who is a member, which backends there are, and where each user goes."""

@@ -1,0 +1,285 @@
+"""Which backends there are, and where each user goes. A pure state machine over `facts`.
+
+An operation changes this copy at once, and leaves its facts in `outbox` for the ring to spread.
+"""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from keeld.director.facts import (
+    BackendFact,
+    Draining,
+    Fact,
+    Flushed,
+    Listed,
+    Marked,
+    Pinned,
+    Weighted,
+)
+from keeld.director.hashing import HashRing, user_hash
+from keeld.director.pins import BUCKETS, Pin, Pins
+
+F = TypeVar("F", bound=Fact)
+
+PARTS = 1 + BUCKETS  # for anti-entropy: the backends, then each bucket of pins
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    name: str
+    ip: str
+    port: int
+    tag: str
+    vhosts: int
+    key: int  # of its process, if it is a keeld node
+    marked_down: bool
+    marked_at: int
+    available: bool  # neither dead nor draining
+
+    @property
+    def up(self) -> bool:
+        return self.available and not self.marked_down
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that this copy has just learnt. A move or kick that only anti-entropy brought
+    has none, since a pin does not remember its user's name."""
+
+    kind: Literal["up", "down", "flush", "remove", "move", "kick"]
+    backend: Backend | None = None
+    user: str = ""
+
+
+class Directory:
+    def __init__(self, origin: str, pin_ttl: float) -> None:
+        self._origin = origin
+        self._clock = 0
+        self._facts: dict[tuple[type[Any], str], Any] = {}
+        self._alive: frozenset[int] = frozenset()
+        self._rings: dict[tuple[str | None, bool], HashRing] = {}
+        self._digest = 0
+        self._self: tuple[Listed, bool] | None = None
+        self.pin_ttl = pin_ttl
+        self.pins = Pins(self._is_void)
+        self.backends: dict[str, Backend] = {}
+        self.version = 0  # grows with each change of a backend's facts
+        self.outbox: list[Fact] = []
+        self.notices: list[Notice] = []
+
+    # Lookups
+
+    def lookup(
+        self,
+        user: str,
+        now: float,
+        tag: str | None = None,
+        *,
+        pin: bool = False,
+        nodes_only: bool = False,
+    ) -> Backend | None:
+        """With no `tag`, across all tags. A pin that does not fit is passed over, but stays."""
+        hash = user_hash(user)
+        held = self.pins.get(hash, now)
+        backend = self.backends.get(held.backend) if held else None
+        if held and backend and _fits(backend, tag, nodes_only):
+            if pin and held.expires < now + 0.99 * self.pin_ttl:  # not every use is worth telling
+                self._publish(Pinned(held.clock, held.origin, hash, held.backend, self._ttl), now)
+            return backend
+        if (tag, nodes_only) not in self._rings:
+            fitting = [
+                (b.name, b.vhosts) for b in self.backends.values() if _fits(b, tag, nodes_only)
+            ]
+            if not fitting:
+                return None
+            self._rings[tag, nodes_only] = HashRing(fitting)
+        name = self._rings[tag, nodes_only].owner(hash)
+        if name and pin and not held:
+            self._publish(Pinned(*self._stamp(), hash, name, self._ttl), now)
+        return self.backends[name] if name else None
+
+    def is_weak(self, pin: Pin, now: float) -> bool:
+        return pin.expires - now < self.pin_ttl / 10
+
+    def backend_set_hash(self) -> str:
+        lines = sorted(
+            f"{b.ip}:{b.port}|{b.tag}|{b.vhosts}|{'true' if b.up else 'false'}"
+            for b in self.backends.values()
+        )
+        return format(zlib.crc32("\n".join(lines).encode()), "08x")
+
+    # Operations. `name` is that of a backend in `backends`.
+
+    def add(self, ip: str, port: int, tag: str, vhosts: int, now: float, at: int) -> None:
+        self._publish(Listed(*self._stamp(), ip, ip, port, tag, vhosts), now)
+        self._publish(Weighted(*self._stamp(), ip, None), now)
+        self._publish(Marked(*self._stamp(), ip, False, at), now)
+
+    def weigh(self, name: str, vhosts: int, now: float) -> None:
+        self._publish(Weighted(*self._stamp(), name, vhosts), now)
+
+    def mark(self, name: str, now: float, at: int, *, down: bool) -> None:
+        self._publish(Marked(*self._stamp(), name, down, at), now)
+
+    def flush(self, name: str, now: float, at: int) -> None:
+        self._publish(Flushed(*self._stamp(), name), now)
+        if not self.backends[name].marked_down:
+            self.mark(name, now, at, down=True)
+
+    def remove(self, name: str, now: float) -> None:
+        clock, origin = self._stamp()
+        self._publish(
+            replace(self._facts[Listed, name], clock=clock, origin=origin, removed=True), now
+        )
+        self._publish(Flushed(*self._stamp(), name), now)
+        self._publish(Weighted(*self._stamp(), name, None), now)
+        self._publish(Marked(*self._stamp(), name, False, 0), now)
+
+    def move(self, user: str, name: str, now: float) -> None:
+        self._publish(Pinned(*self._stamp(), user_hash(user), name, self._ttl, user), now)
+
+    def kick(self, user: str, now: float) -> None:
+        self.move(user, "", now)
+
+    def register(
+        self,
+        name: str,
+        ip: str,
+        port: int,
+        tag: str,
+        vhosts: int,
+        key: int,
+        now: float,
+        *,
+        draining: bool,
+    ) -> None:
+        """Say what this node is. It says so again whenever the ring turns out to think otherwise,
+        unless it is this very process that an operator has removed."""
+        self._self = Listed(0, "", name, ip, port, tag, vhosts, key), draining
+        self._assert_self(now)
+
+    def set_alive(self, keys: Iterable[int]) -> None:
+        """The processes that the membership believes alive."""
+        if (alive := frozenset(keys)) != self._alive:
+            self._alive = alive
+            for name in list(self.backends):
+                self._derive(name)
+
+    # Replication
+
+    def merge(self, facts: Iterable[Fact], now: float) -> None:
+        version = self.version
+        for fact in facts:
+            self._merge(fact, now)
+        if self.version != version:
+            self._assert_self(now)
+
+    def digests(self) -> list[int]:
+        """One for each of `PARTS`. Two copies whose digests are equal agree."""
+        return [self._digest, *self.pins.digests]
+
+    def part(self, number: int, now: float) -> list[Fact]:
+        """Everything in one part, deletions included."""
+        if number == 0:
+            return list(self.backend_facts())
+        return [
+            Pinned(pin.clock, pin.origin, hash, pin.backend, int(1000 * (pin.expires - now)))
+            for hash, pin in self.pins.bucket(number - 1, now)
+        ]
+
+    def backend_facts(self) -> Iterator[BackendFact]:
+        """What must be stored for the backends to survive a restart of the whole ring."""
+        return iter(self._facts.values())
+
+    @property
+    def _ttl(self) -> int:
+        return round(1000 * self.pin_ttl)
+
+    def _stamp(self) -> tuple[int, str]:
+        return self._clock + 1, self._origin
+
+    def _publish(self, fact: Fact, now: float) -> None:
+        self._merge(fact, now)
+        self.outbox.append(fact)
+
+    def _fact(self, kind: type[F], name: str) -> F | None:
+        return self._facts.get((kind, name))
+
+    def _is_void(self, backend: str, clock: int) -> bool:
+        flushed = self._facts.get((Flushed, backend))
+        return flushed is not None and clock <= flushed.clock
+
+    def _merge(self, fact: Fact, now: float) -> None:
+        self._clock = max(self._clock, fact.clock)
+        if isinstance(fact, Pinned):
+            if self.pins.merge(fact, now) and fact.user:
+                backend = self.backends.get(fact.backend)
+                self.notices.append(Notice("move" if fact.backend else "kick", backend, fact.user))
+            return
+        # A node that lost its state may use a stamp twice; then the content decides.
+        old, encoded = self._fact(type(fact), fact.name), msgspec.msgpack.encode(fact)
+        if old is not None:
+            old_encoded = msgspec.msgpack.encode(old)
+            if (old.stamp, old_encoded) >= (fact.stamp, encoded):
+                return
+            self._digest -= zlib.crc32(old_encoded)
+        self._digest = (self._digest + zlib.crc32(encoded)) % 2**32
+        self._facts[type(fact), fact.name] = fact
+        self.version += 1
+        self._derive(fact.name)
+        if isinstance(fact, Flushed) and fact.name in self.backends:
+            self.notices.append(Notice("flush", self.backends[fact.name]))
+
+    def _derive(self, name: str) -> None:
+        old, listed = self.backends.get(name), self._fact(Listed, name)
+        if listed is None or listed.removed:
+            if old:
+                del self.backends[name]
+                self._rings.clear()
+                self.notices.append(Notice("remove", old))
+            return
+        weighted, marked = self._fact(Weighted, name), self._fact(Marked, name)
+        draining = self._fact(Draining, name)
+        new = self.backends[name] = Backend(
+            name=name,
+            ip=listed.ip,
+            port=listed.port,
+            tag=listed.tag,
+            vhosts=(weighted and weighted.vhosts) or listed.vhosts,
+            key=listed.key,
+            marked_down=bool(marked and marked.down),
+            marked_at=marked.at if marked else 0,
+            available=not listed.key
+            or (listed.key in self._alive and not (draining and draining.draining)),
+        )
+        if old is None or _routing(old) != _routing(new):
+            self._rings.clear()
+            if new.up or (old and old.up):
+                self.notices.append(Notice("up" if new.up else "down", new))
+
+    def _assert_self(self, now: float) -> None:
+        if self._self is None:
+            return
+        mine, draining = self._self
+        listed = self._fact(Listed, mine.name)
+        if listed and listed.key == mine.key and listed.removed:
+            return
+        if listed is None or replace(listed, clock=0, origin="") != mine:
+            clock, origin = self._stamp()
+            self._publish(replace(mine, clock=clock, origin=origin), now)
+        said = self._fact(Draining, mine.name)
+        if bool(said and said.draining) != draining:
+            self._publish(Draining(*self._stamp(), mine.name, draining), now)
+
+
+def _fits(backend: Backend, tag: str | None, nodes_only: bool) -> bool:
+    return backend.up and tag in (None, backend.tag) and (bool(backend.key) or not nodes_only)
+
+
+def _routing(backend: Backend) -> tuple[object, ...]:
+    return backend.port, backend.tag, backend.vhosts, backend.up

@@ -1,0 +1,27 @@
+"""A member of the ring, as the others know it."""
+
+from ipaddress import ip_address
+
+from msgspec import Struct
+
+from keeld.director.facts import Clock, Label
+
+
+class Member(Struct, frozen=True):
+    addr: Label  # of its ring port: `ip:port`, or `[ip]:port`
+    incarnation: Clock  # higher after each restart, and when it refutes its own death
+    key: int  # of its process, which the database knows by the same number
+    node: Label = ""
+    control_url: Label = ""
+    version: Label = ""
+
+
+def split(addr: str) -> tuple[str, int]:
+    host, _, port = addr.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def ring_order(addr: str) -> tuple[int, int, int]:
+    host, port = split(addr)
+    ip = ip_address(host)
+    return ip.version, int(ip), port
