@@ -7,6 +7,7 @@ import secrets
 import shlex
 import socket
 import tempfile
+from ipaddress import ip_address
 from pathlib import Path
 
 import click
@@ -15,6 +16,7 @@ from keeld.cli.launch import BadConfiguration
 from keeld.cli.pki import explaining, node_hosts
 from keeld.config.load import load
 from keeld.config.reader import ConfigError, read_text
+from keeld.config.values import LOOPBACK, Address
 from keeld.errors import StartupError
 from keeld.pki import Authority
 from keeld.state import write_private
@@ -26,6 +28,8 @@ _TYPES = {"openai": "openai-chat-completions", "anthropic": "anthropic-messages"
 # What the user typed, for each key that is made from it.
 _SOURCES = {
     "database.url": "--database-url",
+    "director.address": "--ring-address",
+    "director.peers": "--peer",
     "providers.main.base_url": "--model-url",
     "providers.main.api_key": "--model-key",
     "providers.main.models": "--model",
@@ -55,7 +59,7 @@ observability:
   control_api:
     enabled: true
     required: true  # do not run without it
-    address: 127.0.0.1
+    address: {address}
     port: 9902
     tls:
       cert_file: {cert_file}
@@ -75,7 +79,17 @@ _PRIVATE_DATABASE = """\
 #   url: file:secrets/database-url"""
 _DATABASE = """\
 database:
-  url: file:secrets/database-url"""
+  url: file:secrets/database-url
+
+director:
+  address: {address}  # the IP address by which other hosts reach this one, here and below
+  port: 9102
+  peers: {peers}  # one member on each other host, such as ["192.0.2.8:9102"]
+  tls:
+    cert_file: {cert_file}
+    key_file: {key_file}
+    ca_file: pki/ca.crt
+    crl_file: pki/crl.pem"""
 _NO_PROVIDER = """\
 # Without a provider, the default agent only echoes.
 # providers:
@@ -89,7 +103,7 @@ _PROFILE = """\
 url: http://127.0.0.1:13740
 password_file: secrets/password
 admin_key_file: secrets/admin-key
-control_url: https://127.0.0.1:9902
+control_url: https://{control}
 ca_file: pki/ca.crt
 cert_file: pki/clients/admin.crt
 key_file: pki/clients/admin.key
@@ -109,6 +123,13 @@ def _secret(context: click.Context, option: click.Parameter, source: str | None)
     if not value.strip():
         raise click.BadParameter(f"{source} is empty or not set")
     return value.strip()
+
+
+def _address(context: click.Context, option: click.Parameter, text: str) -> Address:
+    try:
+        return Address(ip_address(text))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not an IP address, such as 192.0.2.7") from None
 
 
 @click.command()
@@ -133,6 +154,21 @@ def _secret(context: click.Context, option: click.Parameter, source: str | None)
     callback=_secret,
     help="Where to read a PostgreSQL URL. Without it, keeld runs a private server.",
 )
+@click.option(
+    "--ring-address",
+    metavar="IP",
+    default=LOOPBACK,
+    show_default=True,
+    callback=_address,
+    help="Where other hosts reach this one's ring and control listener.",
+)
+@click.option(
+    "--peer",
+    "peers",
+    metavar="HOST:PORT",
+    multiple=True,
+    help="The ring port of another host, such as 192.0.2.8:9102. Repeatable.",
+)
 @click.option("--model", help="A real model. Without it, the agent only echoes.")
 @click.option("--model-url", help="The server of --model, such as http://127.0.0.1:8000/v1.")
 @click.option(
@@ -149,12 +185,16 @@ def init(
     name: str,
     hosts: tuple[str, ...],
     database_url: str | None,
+    ring_address: Address,
+    peers: tuple[str, ...],
     model: str | None,
     model_url: str | None,
     model_key: str | None,
     provider: str | None,
 ) -> None:
     """Write a production configuration, its secrets and certificates, and a keelctl profile."""
+    if not database_url and (peers or ring_address != LOOPBACK):
+        raise click.UsageError("the nodes of a ring share one database; give --database-url")
     providers = _providers(model, model_url, bool(model_key), provider)
     account = _account(user)
     values = {
@@ -176,7 +216,7 @@ def init(
             directory.mkdir(parents=True, exist_ok=True)
             # Made aside, so that a mistake leaves nothing in the way of the next try.
             with tempfile.TemporaryDirectory(dir=directory, prefix=".draft-") as draft:
-                needed = _write(Path(draft), name, hosts, values, providers)
+                needed = _write(Path(draft), name, hosts, ring_address, peers, values, providers)
                 if account:
                     for file in needed:
                         os.chown(Path(draft, file), account.pw_uid, account.pw_gid)
@@ -188,28 +228,37 @@ def init(
 
 
 def _write(
-    folder: Path, name: str, hosts: tuple[str, ...], values: dict[str, str | None], providers: str
+    folder: Path,
+    name: str,
+    hosts: tuple[str, ...],
+    address: Address,
+    peers: tuple[str, ...],
+    values: dict[str, str | None],
+    providers: str,
 ) -> list[Path]:
     """Returns the private files that the service must read, relative to `folder`."""
     authority = Authority.create(folder / "pki")
-    node = authority.node(name, node_hosts(name, hosts))
+    node = authority.node(name, node_hosts(name, (*hosts, address)))
     authority.client("admin", "admin")
     (folder / "secrets").mkdir()
     for secret, value in values.items():
         if value:
             write_private(folder / "secrets" / secret, os.fsencode(value) + b"\n")
-    config = _CONFIG.format(
-        database=_DATABASE if values["database-url"] else _PRIVATE_DATABASE,
-        providers=providers,
-        cert_file=node.cert_file.relative_to(folder),
-        key_file=node.key_file.relative_to(folder),
-    )
+    fields = {
+        "address": json.dumps(address),
+        "peers": json.dumps(peers),
+        "cert_file": node.cert_file.relative_to(folder),
+        "key_file": node.key_file.relative_to(folder),
+    }
+    database = _DATABASE.format(**fields) if values["database-url"] else _PRIVATE_DATABASE
+    config = _CONFIG.format(database=database, providers=providers, **fields)
     (folder / "keeld.yaml").write_bytes(os.fsencode(config))
-    (folder / "keelctl.yaml").write_text(_PROFILE)
+    (folder / "keelctl.yaml").write_text(_PROFILE.format(control=address.with_port(9902)))
     try:
         load(folder / "keeld.yaml")
     except ConfigError as error:
-        raise BadConfiguration(f"{_SOURCES.get(error.key, error.key)}: {error.problem}") from None
+        source = _SOURCES.get(error.key.partition("[")[0], error.key)
+        raise BadConfiguration(f"{source}: {error.problem}") from None
     return [file.relative_to(folder) for file in (node.key_file, *(folder / "secrets").iterdir())]
 
 

@@ -1,0 +1,129 @@
+"""Holds the private PostgreSQL, and keeps a `keeld serve` running for each node."""
+
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import trio
+
+from keeld.config.schema import Config
+from keeld.errors import StartupError
+from keeld.service.invocation import Invocation
+from keeld.store.private import PrivatePostgres
+
+RESTART_SECONDS = 3  # long enough to watch the others take over
+_POLL_SECONDS = 0.05
+# Its input ends only when the supervisor does. It then stops PostgreSQL, and its own group.
+_WARDEN = 'read -r _; read -r postmaster < "$1" && kill -s INT "$postmaster"; kill -s KILL 0'
+
+
+@dataclass
+class Child:
+    invocation: Invocation
+    config: Config
+    process: trio.Process | None = None
+
+    @property
+    def name(self) -> str | None:
+        return self.config.node.id
+
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid if self.process else None
+
+    @property
+    def password_file(self) -> Path:
+        """Writing it is the last thing that a node does to get ready."""
+        return self.invocation.file.with_name("password")
+
+    async def start(self, group: int) -> trio.Process:
+        self.process = await trio.lowlevel.open_process(
+            [self.invocation.program, "serve", "--config", self.invocation.file],
+            stdin=subprocess.DEVNULL,
+            process_group=group,
+        )
+        return self.process
+
+
+class Supervisor:
+    def __init__(
+        self,
+        postgres: PrivatePostgres,
+        postmaster_file: Path,
+        children: list[Child],
+        on_ready: Callable[[], None],
+    ) -> None:
+        self._postgres = postgres
+        self._postmaster_file = postmaster_file
+        self._children = children
+        self._on_ready = on_ready
+        self._ready = False
+        self._failure: str | None = None
+        self._stopping = trio.Event()
+
+    async def run(self) -> None:
+        """Returns after a signal, once the nodes have drained."""
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._obey, signals)
+                await nursery.start(self._postgres.run)
+                for child in self._children:
+                    child.password_file.unlink(missing_ok=True)
+                nursery.start_soon(self._announce)
+                with _warded_group(self._postmaster_file) as group:
+                    async with trio.open_nursery() as nodes:
+                        for child in self._children:
+                            nodes.start_soon(self._keep_running, child, group)
+                nursery.cancel_scope.cancel()
+        if self._failure:
+            raise StartupError(self._failure)
+
+    async def _obey(self, signals: AsyncIterator[int]) -> None:
+        async for _ in signals:
+            self._stop()
+
+    def _stop(self) -> None:
+        """A node that is told twice does not wait for its runs."""
+        self._stopping.set()
+        for child in self._children:
+            if child.process:
+                child.process.terminate()
+
+    async def _announce(self) -> None:
+        while not all(child.password_file.exists() for child in self._children):  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)
+        if not self._stopping.is_set():
+            self._ready = True
+            self._on_ready()
+
+    async def _keep_running(self, child: Child, group: int) -> None:
+        while not self._stopping.is_set():
+            process = await child.start(group)
+            if self._stopping.is_set():  # while it was being started
+                process.terminate()
+            elif self._ready:
+                click.echo(f"{child.name} is started again, with pid {process.pid}")
+            code = await process.wait()
+            if self._stopping.is_set():
+                return
+            ending = f"exited with code {code}" if code >= 0 else f"died of signal {-code}"
+            if not self._ready:
+                self._failure = f"{child.name} {ending} before the ring was ready"
+                self._stop()
+                return
+            click.echo(f"{child.name} (pid {process.pid}) {ending}; back in {RESTART_SECONDS} s")
+            with trio.move_on_after(RESTART_SECONDS):
+                await self._stopping.wait()
+
+
+@contextmanager
+def _warded_group(postmaster_file: Path) -> Iterator[int]:
+    """A process group that cannot outlive this process, and that Ctrl-C does not reach."""
+    command = ["/bin/sh", "-c", _WARDEN, "keeld-dev-warden", str(postmaster_file)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as warden:
+        yield warden.pid
+        warden.kill()
