@@ -100,17 +100,23 @@ def build_client(url: tuple[str, ...] = (), **flags: Any) -> Client:
 
 
 def build_control_client(**flags: Any) -> ControlClient:
-    settings = Settings(flags, "control_url", DEFAULT_CONTROL_URL)
-    url = settings.urls[0]  # a `keeld dev` may have several nodes
+    settings = control_settings(**flags)
+    return control_client(ControlClient, settings, settings.urls[0])  # `keeld dev` may have several
+
+
+def control_settings(**flags: Any) -> Settings:
+    return Settings(flags, "control_url", DEFAULT_CONTROL_URL)
+
+
+def control_client(kind: Callable[..., C], settings: Settings, url: str) -> C:
+    """The caller answers for sending the credentials of `settings` to `url`."""
     if not url.lower().startswith("https://"):
         shown = "" if "@" in url else f", not {url!r}"
         raise ValueError(f"expected a control URL such as {DEFAULT_CONTROL_URL}{shown}")
     token = (settings.secret("token") or "").strip()
     if not token.isprintable():
         raise ValueError("the control token must be one line of printable text")
-    return ControlClient(
-        url, password=token, tls=settings.mutual_tls(), patience=0, timeout=CONTROL_TIMEOUT
-    )
+    return kind(url, password=token, tls=settings.mutual_tls(), patience=0, timeout=CONTROL_TIMEOUT)
 
 
 def _remedy(error: Unreachable) -> str:
