@@ -68,7 +68,7 @@ class Status(BackendList, frozen=True):
 # Users
 
 
-class MapQuery(Struct, frozen=True):
+class MapQuery(Struct, frozen=True, omit_defaults=True):
     user: User | None = None
     tag: Tag | None = None
     pin: bool = False

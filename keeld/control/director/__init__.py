@@ -1,0 +1,5 @@
+"""The director API, which is served on the control listener and on one of its own."""
+
+from keeld.control.director.listeners import director_app, mount
+
+__all__ = ["director_app", "mount"]

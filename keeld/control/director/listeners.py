@@ -1,0 +1,96 @@
+"""The two ways in: through the control listener's guard, or past an allow-list and one token."""
+
+import functools
+import logging
+import secrets
+from dataclasses import replace
+
+from quart_trio import QuartTrio
+
+from keeld.audit import Audit, Details, Origin
+from keeld.config.director import DirectorApi
+from keeld.config.live import Live
+from keeld.config.values import Secret
+from keeld.control.access import Access
+from keeld.control.app import Mount
+from keeld.control.director.feed import Feed
+from keeld.control.director.routes import Call, routes
+from keeld.director.director import Director
+from keeld.errors import Forbidden, StartupError, Unauthorized
+from keeld.metrics import Metrics
+from keeld.net.routing import Request, Response, Route, build_app
+from keeld.state import StateDir
+
+LISTENER = "director"
+ACTOR = "director_token"
+TOKEN_FILE = "director-token"
+
+log = logging.getLogger(__name__)
+
+
+def mount(director: Director) -> Mount[Call]:
+    feed = Feed(director)
+    return Mount(routes, lambda it: Call(director, feed, it.control.live, it.origin, it.details))
+
+
+def director_app(
+    director: Director, live: Live, state: StateDir, audit: Audit, metrics: Metrics
+) -> QuartTrio:
+    feed, guard = Feed(director), _Guard(live, state, audit)
+
+    async def serve(route: Route[Call, Access], request: Request) -> Response:
+        origin = guard.admit(request)
+        if route.method == "GET":  # not audited: a front proxy asks for each of its connections
+            return await route.invoke(Call(director, feed, live, origin, Details()), request)
+        with audit.mutation(route.access.event_type, origin) as details:
+            return await route.invoke(Call(director, feed, live, origin, details), request)
+
+    return build_app(routes, serve, observe=metrics.observe)
+
+
+class _Guard:
+    def __init__(self, live: Live, state: StateDir, audit: Audit) -> None:
+        self._live, self._state, self._audit = live, state, audit
+        self._token()  # so that the file is there before anyone needs it
+
+    def admit(self, request: Request) -> Origin:
+        origin = Origin(LISTENER, request)
+        if not any(request.peer in network for network in self._settings.allowed_nets):
+            self._audit.denied(origin, "source_policy", reason := "source_ip_not_allowed")
+            raise Forbidden(f"{request.peer} is not in director.api.allowed_nets", reason=reason)
+        reason = "missing_authentication"
+        if request.header("authorization"):
+            origin, reason = replace(origin, mechanisms=("bearer_token",)), "invalid_bearer_token"
+        if not self._token().matches(request.bearer_token() or ""):
+            self._audit.denied(origin, "authentication", reason)
+            raise Unauthorized(
+                "send `Authorization: Bearer <token>` with director.api.token, or if that is "
+                f"not set, with the file {TOKEN_FILE} in this node's state directory",
+                reason=reason,
+            )
+        return replace(origin, actor=ACTOR, role="admin")
+
+    @property
+    def _settings(self) -> DirectorApi:
+        section = self._live.config.director
+        assert section is not None, "only a restart takes the section away"
+        return section.api
+
+    def _token(self) -> Secret:
+        return self._settings.token or self._generated
+
+    @functools.cached_property
+    def _generated(self) -> Secret:
+        path = self._state.path / TOKEN_FILE
+        try:
+            token = (self._state.read(TOKEN_FILE) or b"").decode("utf-8-sig").strip()
+            if not token:
+                token = secrets.token_urlsafe(32)
+                self._state.write(TOKEN_FILE, f"{token}\n".encode())
+                log.info("generated a token for the director API", extra={"file": str(path)})
+        except (OSError, UnicodeDecodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
+            raise StartupError(
+                f"cannot use {path}: {cause}. Delete it, or set director.api.token."
+            ) from None
+        return Secret(token)

@@ -1,0 +1,259 @@
+"""Backends, users and the ring."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+import trio
+
+from keeld.audit import Details, Origin
+from keeld.config.control import Role
+from keeld.config.live import Live
+from keeld.control.access import Access, demand
+from keeld.control.director import backends, topology
+from keeld.control.director.feed import Feed
+from keeld.director.director import Director
+from keeld.director.directory import Directory
+from keeld.director.pins import BUCKETS
+from keeld.errors import Invalid, Unavailable
+from keeld.net import sse
+from keeld.net.messages import JSON
+from keeld.net.routing import Routes, Send, Stream
+from keeld.net.table import Handler
+from keeld.wire.director import (
+    DEFAULT_VHOSTS,
+    BackendList,
+    Dump,
+    MapQuery,
+    Move,
+    NewBackend,
+    Ok,
+    Peer,
+    PinList,
+    PinView,
+    Placement,
+    RingStatus,
+    Status,
+    Topology,
+    User,
+    Weight,
+)
+
+MAX_BODY = 16 * 1024
+
+_HOST_NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}\.?", re.ASCII | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Call:
+    director: Director
+    feed: Feed
+    live: Live
+    origin: Origin
+    details: Details  # for the audit event that the call ends with
+
+    @property
+    def directory(self) -> Directory:
+        return self.director.directory
+
+
+routes = Routes[Call, Access]()
+
+
+def _route(method: str, path: str, role: Role) -> Callable[[Handler], Handler]:
+    return routes.add(method, f"/api/director/{path}", Access(role, "director"), max_body=MAX_BODY)
+
+
+@_route("GET", "status", "viewer")
+async def director_status(call: Call) -> Status:
+    """List the backends, and the other members of the ring."""
+    peers = [member.addr for member in call.director.status().members if not member.is_self]
+    return Status(backends.views(call.director), peers)
+
+
+@_route("GET", "dump", "viewer")
+async def director_dump(call: Call) -> Stream:
+    """The same, with every pin."""
+    status = await director_status(call)
+    return _with_pins(call.directory, Dump(status.backends, status.peers, []))
+
+
+@_route("GET", "map", "viewer")
+async def director_map(call: Call, query: MapQuery) -> Placement | Stream:
+    """Say where a user goes, or list the pins."""
+    if query.user is None:
+        return _with_pins(call.directory, PinList([]))
+    if query.pin:
+        demand(call.origin, "operator")
+    backend = call.directory.lookup(query.user, trio.current_time(), query.tag, pin=query.pin)
+    if backend is None:
+        which = "no backend" if query.tag is None else f"no backend with the tag {query.tag!r}"
+        raise Unavailable("no backends available", detail=f"{which} is up; add one, or mark one up")
+    if query.pin:
+        call.director.commit()
+    return Placement(query.user, backend.ip, backend.port, backend.tag, backend.name)
+
+
+@_route("GET", "events", "viewer")
+async def director_events(call: Call) -> Stream:
+    """Follow changes of backends, and moves and kicks."""
+    return sse.event_stream(partial(call.feed.follow, call.live.config.api.heartbeat_ms / 1000))
+
+
+@_route("GET", "backends", "viewer")
+async def list_backends(call: Call) -> BackendList:
+    """List the backends, whether up or not."""
+    return BackendList(backends.views(call.director))
+
+
+@_route("POST", "backends", "operator")
+async def add_backend(call: Call, body: NewBackend) -> Ok:
+    """Add a backend, or replace the one added with this IP. Either way it is up."""
+    if not (ip := backends.canonical(body.ip)):
+        raise Invalid(f"`ip` is {body.ip!r}; give an IP address, such as 192.0.2.1")
+    vhosts = body.vhosts or DEFAULT_VHOSTS
+    call.details.reason = f"add {backends.host(ip, body.port)}, tag {body.tag!r}, {vhosts} vhosts"
+    backends.check_room(call.directory.backends, {ip: vhosts})
+    call.directory.add(ip, body.port, body.tag, vhosts, trio.current_time(), int(time.time()))
+    return await _saved(call)
+
+
+@_route("PATCH", "backends/{ip}", "operator")
+async def update_backend(call: Call, ip: str, body: Weight) -> Ok:
+    """Change a backend's weight."""
+    names, vhosts = backends.named(call.directory.backends, ip), body.vhosts or DEFAULT_VHOSTS
+    call.details.reason = f"set {vhosts} vhosts"
+    backends.check_room(call.directory.backends, dict.fromkeys(names, vhosts))
+    for name in names:
+        call.directory.weigh(name, vhosts, trio.current_time())
+    return await _saved(call)
+
+
+@_route("DELETE", "backends/{ip}", "operator")
+async def remove_backend(call: Call, ip: str) -> Ok:
+    """Remove a backend and its pins."""
+    call.details.reason = "remove"
+    for name in backends.named(call.directory.backends, ip):
+        call.directory.remove(name, trio.current_time())
+    return await _saved(call)
+
+
+@_route("POST", "backends/{ip}/up", "operator")
+async def backend_up(call: Call, ip: str) -> Ok:
+    """Undo a down or a flush."""
+    return await _mark(call, ip, down=False)
+
+
+@_route("POST", "backends/{ip}/down", "operator")
+async def backend_down(call: Call, ip: str) -> Ok:
+    """Send nothing new to a backend."""
+    return await _mark(call, ip, down=True)
+
+
+@_route("POST", "backends/{ip}/flush", "operator")
+async def flush_backend(call: Call, ip: str) -> Ok:
+    """Mark a backend down and drop its pins, or with `all`, every backend."""
+    known = call.directory.backends
+    for name in list(known) if ip == "all" else backends.named(known, ip):
+        call.directory.flush(name, trio.current_time(), int(time.time()))
+    return await _saved(call)
+
+
+@_route("POST", "users/{user}/move", "operator")
+async def move_user(call: Call, user: User, body: Move) -> Ok:
+    """Pin a user to a backend, whatever the hash says."""
+    name = backends.target(call.directory.backends, body)
+    call.details.reason = f"move to {name}"
+    call.directory.move(user, name, trio.current_time())
+    call.director.commit()
+    return Ok()
+
+
+@_route("POST", "users/{user}/kick", "operator")
+async def kick_user(call: Call, user: User) -> Ok:
+    """Drop a user's pin, and end their streams on every node."""
+    call.directory.kick(user, trio.current_time())
+    call.director.commit()
+    return Ok()
+
+
+@_route("GET", "ring", "viewer")
+async def ring_status(call: Call) -> RingStatus:
+    """Show the ring as this node sees it."""
+    return call.director.status()
+
+
+@_route("GET", "ring/topology", "viewer")
+async def ring_topology(call: Call) -> Topology:
+    """Collect every member's view, and say whether they agree. Always 200."""
+    return await topology.survey(call.director)
+
+
+@_route("POST", "ring", "admin")
+async def add_peer(call: Call, body: Peer) -> Ok:
+    """Dial a peer for as long as this process lives."""
+    call.details.reason = f"add the peer {body.addr}"
+    call.director.add_peer(_peer(body.addr))
+    return Ok()
+
+
+@_route("DELETE", "ring", "admin")
+async def remove_peer(call: Call, query: Peer) -> Ok:
+    """Keep a peer out until it is added again or restarts."""
+    call.details.reason = f"remove the peer {query.addr}"
+    call.director.remove_peer(_peer(query.addr))
+    return Ok()
+
+
+async def _mark(call: Call, ip: str, *, down: bool) -> Ok:
+    for name in backends.named(call.directory.backends, ip):
+        call.directory.mark(name, trio.current_time(), int(time.time()), down=down)
+    return await _saved(call)
+
+
+async def _saved(call: Call) -> Ok:
+    call.director.commit()
+    await call.director.saved()
+    return Ok()
+
+
+def _peer(addr: str) -> str:
+    text, _, port = addr.rpartition(":")
+    ip = backends.canonical(text)
+    if not ((ip or _HOST_NAME.fullmatch(text)) and port.isdecimal() and 0 < int(port) < 65536):
+        raise Invalid(f"`addr` is {addr!r}; give a host and a ring port, such as 192.0.2.1:9102")
+    return backends.host(ip or text, int(port))
+
+
+def _with_pins(directory: Directory, reply: Dump | PinList) -> Stream:
+    """Fill `users`, the reply's last key, a bucket at a time. Other tasks run in between."""
+
+    async def produce(send: Send) -> None:
+        await send(msgspec.json.encode(reply).removesuffix(b"]}"))
+        separator = b""
+        for number in range(BUCKETS if directory.pins.count else 0):
+            await trio.lowlevel.checkpoint()
+            if pins := _bucket(directory, number):
+                await send(separator + msgspec.json.encode(pins)[1:-1])
+                separator = b","
+        await send(b"]}")
+
+    return Stream(JSON, produce)
+
+
+def _bucket(directory: Directory, number: int) -> list[PinView]:
+    now = trio.current_time()
+    to_unix = time.time() - now
+    return [
+        PinView(
+            hash,
+            backends.host(backend.ip, backend.port),
+            directory.is_weak(pin, now),
+            int(pin.expires + to_unix),
+        )
+        for hash, pin in directory.pins.bucket(number, now)
+        if (backend := directory.backends.get(pin.backend))
+    ]
