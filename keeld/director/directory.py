@@ -4,6 +4,7 @@ An operation changes this copy at once, and leaves its facts in `outbox` for the
 """
 
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -59,12 +60,13 @@ class Notice:
 class Directory:
     def __init__(self, origin: str, pin_ttl: float) -> None:
         self._origin = origin
-        self._clock = 0
+        self.clock = 0
         self._facts: dict[tuple[type[Any], str], Any] = {}
         self._alive: frozenset[int] = frozenset()
         self._rings: dict[tuple[str | None, bool], HashRing] = {}
         self._digest = 0
         self._self: tuple[Listed, bool] | None = None
+        self._unheard: deque[Pinned] | None = deque(maxlen=1000)  # moves before any peer was met
         self.pin_ttl = pin_ttl
         self.pins = Pins(self._is_void)
         self.backends: dict[str, Backend] = {}
@@ -141,7 +143,10 @@ class Directory:
         self._publish(Marked(*self._stamp(), name, False, 0), now)
 
     def move(self, user: str, name: str, now: float) -> None:
-        self._publish(Pinned(*self._stamp(), user_hash(user), name, self._ttl, user), now)
+        fact = Pinned(*self._stamp(), user_hash(user), name, self._ttl, user)
+        self._publish(fact, now)
+        if self._unheard is not None:
+            self._unheard.append(fact)
 
     def kick(self, user: str, now: float) -> None:
         self.move(user, "", now)
@@ -179,6 +184,22 @@ class Directory:
         if self.version != version:
             self._assert_self(now)
 
+    def catch_up(self, clock: int, now: float) -> None:
+        """Learn a peer's clock. A process starts with a slow one, so the moves and kicks that it
+        made before it met anyone are stamped again, lest older pins outrank them."""
+        self.clock = max(self.clock, clock)
+        unheard, self._unheard = self._unheard, None
+        if not unheard:
+            return
+        self.outbox[:] = [f for f in self.outbox if not (isinstance(f, Pinned) and f.user)]
+        for fact in unheard:
+            pin = self.pins.entry(fact.hash, now)
+            if pin and (pin.clock, pin.origin) == fact.stamp:
+                self.clock += 1
+                again = replace(fact, clock=self.clock, ttl_ms=int(1000 * (pin.expires - now)))
+                self.pins.merge(again, now)
+                self.outbox.append(again)
+
     def digests(self) -> list[int]:
         """One for each of `PARTS`. Two copies whose digests are equal agree."""
         return [self._digest, *self.pins.digests]
@@ -201,7 +222,7 @@ class Directory:
         return round(1000 * self.pin_ttl)
 
     def _stamp(self) -> tuple[int, str]:
-        return self._clock + 1, self._origin
+        return self.clock + 1, self._origin
 
     def _publish(self, fact: Fact, now: float) -> None:
         self._merge(fact, now)
@@ -215,9 +236,10 @@ class Directory:
         return flushed is not None and clock <= flushed.clock
 
     def _merge(self, fact: Fact, now: float) -> None:
-        self._clock = max(self._clock, fact.clock)
+        self.clock = max(self.clock, fact.clock)
         if isinstance(fact, Pinned):
-            if self.pins.merge(fact, now) and fact.user:
+            # A kick ends the user's streams even if a later pin has overtaken it.
+            if (self.pins.merge(fact, now) or not fact.backend) and fact.user:
                 backend = self.backends.get(fact.backend)
                 self.notices.append(Notice("move" if fact.backend else "kick", backend, fact.user))
             return
@@ -232,8 +254,10 @@ class Directory:
         self._facts[type(fact), fact.name] = fact
         self.version += 1
         self._derive(fact.name)
-        if isinstance(fact, Flushed) and fact.name in self.backends:
-            self.notices.append(Notice("flush", self.backends[fact.name]))
+        if isinstance(fact, Flushed):
+            self.pins.purge()
+            if fact.name in self.backends:
+                self.notices.append(Notice("flush", self.backends[fact.name]))
 
     def _derive(self, name: str) -> None:
         old, listed = self.backends.get(name), self._fact(Listed, name)

@@ -3,6 +3,7 @@
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from heapq import heappop, heappush
 
 from msgspec import Struct
 
@@ -10,6 +11,7 @@ from keeld.director.facts import Pinned
 
 BUCKETS = 256
 MAX_PINS = 1_000_000  # past this, users go by their hash alone
+SWEEP = 2000  # pins looked at in one go
 
 
 class Pin(Struct, gc=False):
@@ -25,24 +27,37 @@ class Pins:
     def __init__(self, is_void: Callable[[str, int], bool]) -> None:
         self._is_void = is_void
         self._buckets: list[dict[int, Pin]] = [{} for _ in range(BUCKETS)]
-        self._sweeping = 0
+        # A heap of the tenth of a second in which a pin ends, above its hash: ints are small.
+        self._endings: list[int] = []
+        self._unpurged = 0
         self.digests = [0] * BUCKETS
         self.count = 0
 
+    @property
+    def purging(self) -> bool:
+        """Whether the digests still count pins that a flush has dropped."""
+        return self._unpurged > 0
+
     def get(self, hash: int, now: float) -> Pin | None:
+        pin = self.entry(hash, now)
+        return pin if pin and pin.backend else None
+
+    def entry(self, hash: int, now: float) -> Pin | None:
+        """The user's pin, or the mark that a kick left in its place."""
         pin = self._buckets[hash % BUCKETS].get(hash)
-        return pin if pin and pin.backend and self._holds(pin, now) else None
+        return pin if pin and self._holds(pin, now) else None
 
     def merge(self, fact: Pinned, now: float) -> bool:
-        """Whether the fact was news, beyond a longer life."""
+        """Whether the fact is now the user's pin."""
         new = Pin(
             fact.clock, sys.intern(fact.origin), sys.intern(fact.backend), now + fact.ttl_ms / 1000
         )
         old = self._buckets[fact.hash % BUCKETS].get(fact.hash)
         if old and (old.clock, old.origin) == fact.stamp and old.backend == fact.backend:
             old.expires = max(old.expires, new.expires)
-            return False
-        if old and (old.clock, old.origin, old.backend) > (*fact.stamp, fact.backend):
+            return self._holds(old, now)
+        outranked = old and (old.clock, old.origin, old.backend) > (*fact.stamp, fact.backend)
+        if old and outranked and self._holds(old, now):
             return False
         if old:
             self._drop(fact.hash)
@@ -50,18 +65,38 @@ class Pins:
             return False
         self._buckets[fact.hash % BUCKETS][fact.hash] = new
         self._account(fact.hash, new, +1)
+        if not old or new.expires < old.expires:
+            self._schedule(fact.hash, new)
         return True
 
     def bucket(self, number: int, now: float) -> Iterator[tuple[int, Pin]]:
         """Its pins that hold, dropped ones among them."""
         return ((h, pin) for h, pin in self._buckets[number].items() if self._holds(pin, now))
 
-    def sweep(self, now: float, buckets: int) -> None:
-        for _ in range(buckets if self.count else 0):
-            self._sweeping = (self._sweeping + 1) % BUCKETS
-            bucket = self._buckets[self._sweeping]
-            for hash in [hash for hash, pin in bucket.items() if not self._holds(pin, now)]:
-                self._drop(hash)
+    def purge(self) -> None:
+        """Have the next sweeps look for void pins."""
+        self._unpurged = BUCKETS if self.count else 0
+
+    def sweep(self, now: float) -> None:
+        """Pins go as soon as they end, so that all copies' digests change at about one time."""
+        budget = SWEEP
+        while budget and self._endings and self._endings[0] >> 32 < int(10 * now):
+            budget -= 1
+            hash = heappop(self._endings) % 2**32
+            if pin := self._buckets[hash % BUCKETS].get(hash):
+                if pin.expires > now:
+                    self._schedule(hash, pin)
+                else:
+                    self._drop(hash)
+        while budget > 0 and self._unpurged:
+            self._unpurged -= 1
+            if bucket := self._buckets[self._unpurged]:
+                budget -= len(bucket)
+                for hash in [hash for hash, pin in bucket.items() if not self._holds(pin, now)]:
+                    self._drop(hash)
+
+    def _schedule(self, hash: int, pin: Pin) -> None:
+        heappush(self._endings, int(10 * pin.expires) << 32 | hash)
 
     def _holds(self, pin: Pin, now: float) -> bool:
         return pin.expires > now and not self._is_void(pin.backend, pin.clock)
