@@ -12,23 +12,11 @@ from keeld.cli.ctl.connection import control_client, control_settings, from_flag
 from keeld.cli.ctl.refusals import explained
 from keeld.cli.ctl.settings import Settings
 from keeld.cli.ctl.text import Exit, Failure
-from keeld.client._control import ControlClient
-from keeld.client._drivers import operation
-from keeld.client._exchange import Call
+from keeld.client._director import DirectorClient
 from keeld.wire.control import Snapshot
 from keeld.wire.director import RingMember, RingStatus, Topology
 
-LOOK_TIMEOUT = 5.0  # a node waits 3 s for the views of the others
-
-
-class MemberClient(ControlClient):
-    @operation
-    def ring(self) -> Call[RingStatus]:
-        return Call("GET", "/api/director/ring", RingStatus, timeout=LOOK_TIMEOUT)
-
-    @operation
-    def topology(self) -> Call[Topology]:
-        return Call("GET", "/api/director/ring/topology", Topology, timeout=2 * LOOK_TIMEOUT)
+LOOK_TIMEOUT = 5.0
 
 
 @dataclass
@@ -36,7 +24,7 @@ class Node:
     """Has a snapshot or a problem. Without `control`, it was not even asked."""
 
     member: RingMember
-    control: MemberClient | None = None
+    control: DirectorClient | None = None
     snapshot: Snapshot | None = None
     problem: Failure | None = None
 
@@ -64,7 +52,7 @@ def survey() -> Iterator[Survey]:
         for node in nodes:
             try:
                 url = _control_url(node.member, ring, entry.url)
-                node.control = clients.enter_context(control_client(MemberClient, settings, url))
+                node.control = clients.enter_context(control_client(DirectorClient, settings, url))
             except ValueError as error:
                 node.problem = Failure(str(error), Exit.UNREACHABLE)
         with ThreadPoolExecutor(32) as pool, explained(entry):
@@ -73,17 +61,17 @@ def survey() -> Iterator[Survey]:
         yield found
 
 
-def _entries(**flags: Any) -> tuple[Settings, list[MemberClient]]:
+def _entries(**flags: Any) -> tuple[Settings, list[DirectorClient]]:
     settings = control_settings(**flags)
     if settings.get("insecure"):
         raise ValueError(
             "--insecure would send your credentials to any address that an impostor names; "
             "give the nodes' authority with --ca-file"
         )
-    return settings, [control_client(MemberClient, settings, url) for url in settings.urls]
+    return settings, [control_client(DirectorClient, settings, url) for url in settings.urls]
 
 
-def _first_to_answer(entries: list[MemberClient]) -> tuple[MemberClient, RingStatus]:
+def _first_to_answer(entries: list[DirectorClient]) -> tuple[DirectorClient, RingStatus]:
     failures = []
     for entry in entries:
         try:

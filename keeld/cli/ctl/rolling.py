@@ -8,10 +8,11 @@ from typing import Literal
 from msgspec import Struct
 
 from keeld.cli.ctl import procedures, report
-from keeld.cli.ctl.members import MemberClient, Node
+from keeld.cli.ctl.members import Node
 from keeld.cli.ctl.refusals import explained, verdict
 from keeld.cli.ctl.text import Exit, Failure
 from keeld.client import KeelError
+from keeld.client._director import DirectorClient
 from keeld.wire.control import ChangeRequest, RestartRequest, Snapshot
 
 _POLL = 0.1
@@ -39,8 +40,8 @@ class Rollout:
 
     def _roll(
         self,
-        check: Callable[[MemberClient, Snapshot], None],
-        change: Callable[[MemberClient, Snapshot], str],
+        check: Callable[[DirectorClient, Snapshot], None],
+        change: Callable[[DirectorClient, Snapshot], str],
     ) -> Iterator[Step]:
         """One step for each node, as soon as it is known."""
         steps = [_vet(node, check) for node in self.nodes]
@@ -59,23 +60,23 @@ class Rollout:
                     step.state, step.code = "failed", Exit(failure.exit_code)
             yield step
 
-    def _restart(self, control: MemberClient, before: Snapshot) -> str:
+    def _restart(self, control: DirectorClient, before: Snapshot) -> str:
         request = RestartRequest(self.requested_by, self.reason)
         accepted, after = procedures.restart_and_wait(control, request, self.timeout)
         warning = f"\nWarning: {accepted.warning}" if accepted.warning else ""
         return f"restarted as keeld {after.version}, generation {after.generation}{warning}"
 
-    def _reload(self, control: MemberClient, before: Snapshot) -> str:
+    def _reload(self, control: DirectorClient, before: Snapshot) -> str:
         request = ChangeRequest(None, before.generation, self.requested_by, self.reason)
         return f"reloaded as generation {control.reload(request).generation}"
 
-    def _wait_until_healthy(self, control: MemberClient, deadline: float) -> None:
+    def _wait_until_healthy(self, control: DirectorClient, deadline: float) -> None:
         while ailment := self._ailment(control):
             if time.monotonic() >= deadline:
                 raise Failure(f"after {self.timeout:g} s, {ailment}", Exit.TIMED_OUT)
             time.sleep(_POLL)
 
-    def _ailment(self, control: MemberClient) -> str | None:
+    def _ailment(self, control: DirectorClient) -> str | None:
         try:
             readiness, topology = control.snapshot().readiness, control.topology()
         except KeelError as error:
@@ -92,7 +93,7 @@ class Rollout:
         return None
 
 
-def _vet(node: Node, check: Callable[[MemberClient, Snapshot], None]) -> Step:
+def _vet(node: Node, check: Callable[[DirectorClient, Snapshot], None]) -> Step:
     try:
         if node.problem:
             raise node.problem
@@ -108,24 +109,25 @@ def _vet(node: Node, check: Callable[[MemberClient, Snapshot], None]) -> Step:
     return Step(node.name)
 
 
-def _check_reload(control: MemberClient, node: Snapshot) -> None:
+def _check_reload(control: DirectorClient, node: Snapshot) -> None:
     _validate(control, None, Exit.OK)
 
 
-def _check_restart(control: MemberClient, node: Snapshot) -> None:
+def _check_restart(control: DirectorClient, node: Snapshot) -> None:
     _validate(control, _startup_file(control, node), Exit.OK, Exit.NEEDS_RESTART)
 
 
-def _validate(control: MemberClient, file: str | None, *acceptable: Exit) -> None:
+def _validate(control: DirectorClient, file: str | None, *acceptable: Exit) -> None:
     plan = control.validate(ChangeRequest(file))
     if (code := verdict(plan)) not in acceptable:
         raise Failure("\n".join(report.rejections(plan.rejected_changes)), code)
 
 
-def _startup_file(control: MemberClient, node: Snapshot) -> str:
+def _startup_file(control: DirectorClient, node: Snapshot) -> str:
     """The active source, unless another file has been activated since the process started."""
     entries = control.history().entries
-    if any(it.status != "staged" and it.requested_at_ms >= node.started_at_ms for it in entries):
+    changes = (entry for entry in entries if entry.status in ("active", "rolled_back"))
+    if any(change.requested_at_ms >= node.started_at_ms for change in changes):
         for entry in entries:
             if entry.operation == "startup":
                 return entry.config_source
