@@ -20,6 +20,7 @@ from keeld.metrics import gauge
 from keeld.net import tls
 from keeld.state import StateDir
 
+RING = "ring"
 READ_TIMEOUT = 10
 SELF_SIGNED_CERT = "control.crt"
 SELF_SIGNED_KEY = "control.key"
@@ -45,6 +46,7 @@ class _Recipe:
     key: str  # of the section that it comes from
     pair: tuple[Path, Path] | None  # the certificate and its key; None for a self-signed one
     peers: ClientAuth = field(default_factory=ClientAuth)
+    ring: bool = False
 
 
 def _recipes(config: Config) -> dict[str, _Recipe]:
@@ -55,6 +57,9 @@ def _recipes(config: Config) -> dict[str, _Recipe]:
         own = config.observability.control_api.tls
         pair = (own.cert_file, own.key_file) if own.cert_file and own.key_file else None
         recipes["control"] = _Recipe("observability.control_api.tls", pair, own.client_auth)
+    if ring := config.director and config.director.tls:
+        members = ClientAuth(mode="required", ca_file=ring.ca_file, crl_file=ring.crl_file)
+        recipes[RING] = _Recipe("director.tls", (ring.cert_file, ring.key_file), members, ring=True)
     return recipes
 
 
@@ -63,7 +68,12 @@ class _Loaded:
         self.recipe = recipe
         self.read_at = time.monotonic()
         with _blaming(recipe.key):
-            self.context = tls.server_context(*pair)
+            if recipe.ring:
+                self.context = tls.ring_context(*pair, server=True)
+                self.dialing = tls.ring_context(*pair, server=False)
+                _trust(self.dialing, recipe.peers)
+            else:
+                self.context = tls.server_context(*pair)
             self.expiry = {"certificate": _first_expiry(pair[0])}
             self.expiry |= _trust(self.context, recipe.peers)
 
@@ -82,6 +92,12 @@ class Certificates:
 
     def context(self, name: str) -> ssl.SSLContext:
         return self._loaded[name].context
+
+    def ring_context(self, *, server: bool) -> ssl.SSLContext | None:
+        """For one end of a new ring connection. None if the ring runs without TLS."""
+        if (ring := self._loaded.get(RING)) is None:
+            return None
+        return ring.context if server else ring.dialing
 
     async def stage(self, config: Config) -> Callable[[], None]:
         with trio.move_on_after(READ_TIMEOUT):

@@ -15,14 +15,27 @@ _BEGIN = b"-----BEGIN "
 
 def server_context(cert_file: Path, key_file: Path) -> ssl.SSLContext:
     """Return a context for HTTP/1.1 over TLS 1.2 or newer."""
-
-    def refuse_to_prompt() -> NoReturn:
-        raise StartupError(f"{key_file} is encrypted; decrypt it with `openssl pkey`")
-
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols(["http/1.1"])
+    _present(context, cert_file, key_file)
+    return context
+
+
+def ring_context(cert_file: Path, key_file: Path, *, server: bool) -> ssl.SSLContext:
+    """Return a context for one end of a ring connection, to be completed by `verify_peers`."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False  # a member is known by its certificate, wherever it runs
+    _present(context, cert_file, key_file)
+    return context
+
+
+def _present(context: ssl.SSLContext, cert_file: Path, key_file: Path) -> None:
+    def refuse_to_prompt() -> NoReturn:
+        raise StartupError(f"{key_file} is encrypted; decrypt it with `openssl pkey`")
+
     # OpenSSL does not say which of the two files it dislikes, so each gets a look first.
     read_certificates(cert_file)
     _read(key_file)
@@ -33,7 +46,6 @@ def server_context(cert_file: Path, key_file: Path) -> ssl.SSLContext:
             f"cannot use {key_file} with {cert_file} ({error.reason or 'no PEM key found'}); "
             "give the PEM private key of that certificate"
         ) from error
-    return context
 
 
 def verify_peers(context: ssl.SSLContext, ca_file: Path, crl_file: Path | None) -> None:

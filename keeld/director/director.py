@@ -1,0 +1,284 @@
+"""This node's part in the ring, as the rest of the daemon uses it."""
+
+import logging
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from ipaddress import ip_address
+from random import Random
+
+import trio
+
+from keeld.config.director import Director as Settings
+from keeld.config.live import Live
+from keeld.director import links, persistence, relay, seeds
+from keeld.director.codec import Decoder
+from keeld.director.connection import Connection, Lost
+from keeld.director.directory import Directory, Notice
+from keeld.director.machine import Ring
+from keeld.director.member import Member
+from keeld.director.messages import PeerFault
+from keeld.director.port import Port
+from keeld.director.status import describe
+from keeld.errors import Unavailable
+from keeld.metrics import counter, gauge
+from keeld.net.certificates import Certificates
+from keeld.state import StateDir
+from keeld.wire.director import RingStatus
+
+QUERY = "query"
+PIN_BATCH = 0.02
+GOODBYE_TIMEOUT = 1.0
+
+_STATUS = Decoder[RingStatus](RingStatus)
+
+log = logging.getLogger(__name__)
+
+
+class Unreachable(Exception):
+    """A member's view could not be collected. The message says why."""
+
+
+@dataclass(frozen=True)
+class DirectorStatistics:
+    members: int = gauge("Members of the ring, this node among them")
+    tombstones: int = gauge("Former members that are remembered as gone")
+    backends: dict[str, int] = gauge("Listed backends", "state")
+    pins: int = gauge("Entries in the table of pins")
+    links: int = gauge("Open links to other members")
+    inbound_connections: int = gauge("Open connections that the ring port has accepted")
+    evicted_connections: int = counter("Idle connections closed to make room on the ring port")
+    deaths: int = counter("Members that this node has found dead")
+    missed_heartbeats: int = counter("Heartbeats that did not arrive in time")
+    events: int = counter("Events of other members that were applied")
+    duplicate_events: int = counter("Events that arrived once more, and were dropped")
+    repairs: int = counter("Parts of the directory fetched from a neighbour that differed")
+    peer_faults: int = counter("Ring connections closed for a refused certificate or a broken rule")
+    failures: int = counter("Bugs in the director, each logged with its traceback")
+    save_failures: int = counter("Failed writes of the backends to the state directory")
+    watched_sessions: int = gauge("Sessions whose token frames this node asks for")
+    wanted_sessions: int = gauge("Sessions whose token frames other nodes ask for")
+    relayed_frames: dict[str, int] = counter("Token frames between nodes", "direction")
+
+
+class Director:
+    """Read `directory` and call its operations, with `trio.current_time()`; then `commit`."""
+
+    def __init__(
+        self,
+        live: Live,
+        state: StateDir,
+        me: Member,
+        sock: socket.socket | None,
+        certificates: Certificates,
+    ) -> None:
+        self._live = live
+        self._sock = sock
+        self._draining = False
+        self._listeners: list[Callable[[Notice], None]] = []
+        self._pinned = trio.Event()
+        self._addresses: dict[str, set[str]] = {}  # of each configured peer
+        self._known: set[str] = {me.addr}
+        settings, now = self._settings, trio.current_time()
+        self.directory = Directory(me.addr, settings.pin_ttl_ms / 1000)
+        self.directory.merge(persistence.load(state), now)
+        self._saver = persistence.Saver(state, self.directory)
+        self._ring = Ring(
+            me, [], self.directory, tombstone=settings.tombstone_ms / 1000, random=Random(), now=now
+        )
+        self._port = Port(certificates)
+        self._links = links.Links(self._ring, self._port, self._settle)
+        self.relay = relay.Relay(self._port, self._others)
+        self._register()
+        self.directory.notices.clear()
+        self._version = self.directory.version  # as of the last commit
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._saver.run)
+            nursery.start_soon(self.relay.run)
+            await nursery.start(self._links.run)
+            nursery.start_soon(self._spread_pins)
+            nursery.start_soon(self._follow_generations)
+            if self._sock:
+                handlers = {
+                    links.PURPOSE: self._links.serve,
+                    relay.PURPOSE: self.relay.answer,
+                    QUERY: self._answer_query,
+                }
+                nursery.start_soon(self._port.listen, self._sock, handlers)
+            task_status.started()
+
+    async def leave(self) -> None:
+        """Say goodbye, and save. Call it while `run` still runs."""
+        self._spread()
+        with self._port.containing():
+            self._links.perform(self._ring.leave(trio.current_time()))
+        with trio.move_on_after(GOODBYE_TIMEOUT):
+            await self._links.closed()
+        with suppress(Unavailable):  # the saver has logged it
+            await self.saved()
+
+    def set_draining(self, draining: bool) -> None:
+        self._draining = draining
+        self._register()
+        self.commit()
+
+    def commit(self) -> None:
+        """Spread what has changed in `directory`: mere pins in a batch, anything else at once."""
+        if self.directory.version != self._version or self.directory.notices:
+            self._spread()
+        elif self.directory.outbox:
+            self._pinned.set()
+
+    async def saved(self) -> None:
+        """Wait until the present backends are on disk. Raises `Unavailable` if that fails."""
+        await self._saver.saved()
+
+    @contextmanager
+    def on_notice(self, callback: Callable[[Notice], None]) -> Iterator[None]:
+        self._listeners.append(callback)
+        try:
+            yield
+        finally:
+            self._listeners.remove(callback)
+
+    @property
+    def me(self) -> Member:
+        return self._ring.me
+
+    def members(self) -> list[Member]:
+        return self._ring.members()
+
+    def add_peer(self, addr: str) -> None:
+        """`addr` is numeric, as `seeds.numeric` spells it."""
+        if self._sock:
+            self._links.perform(self._ring.add_peer(addr, trio.current_time()))
+            self._settle()
+
+    def remove_peer(self, addr: str) -> None:
+        self._links.perform(self._ring.remove_peer(addr, trio.current_time()))
+        self._settle()
+
+    def status(self) -> RingStatus:
+        hash = self.directory.backend_set_hash()
+        return describe(self._ring, hash, self._live.generation, trio.current_time())
+
+    async def query(self, addr: str) -> RingStatus:
+        """A member's own view. Raises `Unreachable`; the caller sets the deadline."""
+        if addr == self.me.addr:
+            return self.status()
+        try:
+            async with self._port.dial(addr, QUERY) as connection:
+                return await connection.receive(_STATUS)
+        except (Lost, PeerFault) as error:
+            raise Unreachable(str(error)) from None
+
+    def statistics(self) -> DirectorStatistics:
+        counters = self._ring.counters
+        up = sum(backend.up for backend in self.directory.backends.values())
+        return DirectorStatistics(
+            members=len(self.members()),
+            tombstones=len(self._ring.tombstones(trio.current_time())),
+            backends={"up": up, "down": len(self.directory.backends) - up},
+            pins=self.directory.pins.count,
+            links=len(self._links.open),
+            inbound_connections=len(self._port.inbound),
+            evicted_connections=self._port.evicted,
+            deaths=counters.deaths_declared,
+            missed_heartbeats=counters.missed_heartbeats,
+            events=counters.events_applied,
+            duplicate_events=counters.duplicates,
+            repairs=counters.syncs,
+            peer_faults=self._port.faults,
+            failures=self._port.failures,
+            save_failures=self._saver.failures,
+            watched_sessions=len(self.relay.watched),
+            wanted_sessions=self.relay.wanted,
+            relayed_frames={"sent": self.relay.sent, "received": self.relay.received},
+        )
+
+    @property
+    def _settings(self) -> Settings:
+        return self._live.config.director or Settings()
+
+    def _others(self) -> list[Member]:
+        return [member for member in self.members() if member.addr != self.me.addr]
+
+    def _register(self) -> None:
+        settings, port = self._settings, self._live.config.api.port
+        if settings.register:
+            ip = str(ip_address(settings.address))
+            self.directory.register(
+                f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}",
+                ip,
+                port,
+                settings.tag,
+                settings.vhosts,
+                self.me.key,
+                trio.current_time(),
+                draining=self._draining,
+            )
+
+    def _spread(self) -> None:
+        with self._port.containing():
+            self._links.perform(self._ring.flush(trio.current_time()))
+        self._settle()
+
+    def _settle(self) -> None:
+        """Follow up on a step of the ring."""
+        self._version = self.directory.version
+        self._saver.poke()
+        if (known := {member.addr for member in self.members()}) != self._known:
+            change = {"joined": sorted(known - self._known), "left": sorted(self._known - known)}
+            log.info("the ring has changed", extra={"size": len(known), **change})
+            self._known = known
+        self.relay.follow_members()
+        notices, self.directory.notices = self.directory.notices, []
+        for notice in notices:
+            for listener in list(self._listeners):
+                with self._port.containing():
+                    listener(notice)
+
+    async def _spread_pins(self) -> None:
+        while True:
+            self._spread()
+            self._pinned = trio.Event()
+            await self._pinned.wait()
+            await trio.sleep(PIN_BATCH)
+
+    async def _follow_generations(self) -> None:
+        while True:
+            generation, settings = self._live.generation, self._settings
+            self.directory.pin_ttl = settings.pin_ttl_ms / 1000
+            self._ring._membership._tombstone = settings.tombstone_ms / 1000
+            self._register()
+            self.commit()
+            family = socket.AF_INET6 if ":" in settings.address else socket.AF_INET
+            known, self._addresses = self._addresses, {}
+            async with trio.open_nursery() as lookups:
+                for peer in settings.peers if self._sock else ():
+                    if addr := seeds.numeric(peer):
+                        self._addresses[peer] = {addr}
+                    else:
+                        self._addresses[peer] = known.get(peer, set())
+                        lookups.start_soon(seeds.follow, peer, family, self._found)
+                self._sow()
+                await generation.superseded.wait()
+                lookups.cancel_scope.cancel()
+
+    def _found(self, peer: str, addresses: set[str]) -> None:
+        if addresses != self._addresses[peer]:
+            self._addresses[peer] = addresses
+            self._sow()
+
+    def _sow(self) -> None:
+        addresses = sorted({addr for each in self._addresses.values() for addr in each})
+        with self._port.containing():
+            self._links.perform(self._ring.set_seeds(addresses, trio.current_time()))
+        self._settle()
+
+    async def _answer_query(self, connection: Connection) -> None:
+        connection.send(self.status())
+        await connection.drain()

@@ -1,0 +1,104 @@
+"""The facts about backends, kept in the state directory for a restart of the whole ring."""
+
+import logging
+
+import msgspec
+import trio
+
+from keeld.director.directory import Directory
+from keeld.director.facts import BackendFact
+from keeld.errors import StartupError, Unavailable
+from keeld.state import StateDir
+
+FILE = "backends.json"
+FORMAT = 1
+RETRY = 1.0
+SAVE_TIMEOUT = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Stored(_Versioned):
+    facts: list[BackendFact]
+
+
+def load(state: StateDir) -> list[BackendFact]:
+    file = state.path / FILE
+    try:
+        if (content := state.read(FILE)) is None:
+            return []
+        found = msgspec.json.decode(content, type=_Versioned).format
+        if found > FORMAT:
+            raise StartupError(
+                f"{file} has format {found}, from a newer keeld; this one reads format {FORMAT}. "
+                "Upgrade keeld, or delete the file to learn the backends from the ring."
+            )
+        return msgspec.json.decode(content, type=_Stored).facts
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StartupError(
+            f"cannot read {file}: {error}. "
+            "Restore it from a backup, or delete it to learn the backends from the ring."
+        ) from error
+
+
+class Saver:
+    def __init__(self, state: StateDir, directory: Directory) -> None:
+        self._state = state
+        self._directory = directory
+        self._version = directory.version  # of what is on disk
+        self._changed = trio.Event()
+        self._written = trio.Event()
+        self._error: OSError | None = None
+        self.failures = 0
+
+    def poke(self) -> None:
+        if self._version != self._directory.version:
+            self._changed.set()
+
+    async def saved(self) -> None:
+        """Wait until the present facts are on disk. Raises `Unavailable`."""
+        version = self._directory.version
+        self.poke()
+        with trio.move_on_after(SAVE_TIMEOUT):
+            while self._version < version:
+                await self._written.wait()
+                if self._error:
+                    break
+        if self._version < version:
+            raise Unavailable(
+                f"the change is in force, but is not yet saved in {self._state.path / FILE} "
+                f"({self._error.strerror if self._error else 'the disk is slow'}); check that disk"
+            )
+
+    async def run(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed = trio.Event()
+            while self._version != self._directory.version:
+                await self._write()
+                self._written.set()
+                self._written = trio.Event()
+                if self._error:
+                    await trio.sleep(RETRY)
+
+    async def _write(self) -> None:
+        version = self._directory.version
+        content = msgspec.json.encode(_Stored(FORMAT, list(self._directory.backend_facts())))
+        try:
+            await trio.to_thread.run_sync(
+                self._state.write, FILE, content + b"\n", abandon_on_cancel=True
+            )
+        except OSError as error:
+            if not self._error:
+                log.error(
+                    "cannot save the backends; mend the state directory",
+                    extra={"file": self._state.path / FILE, "error": error.strerror},
+                )
+            self._error = error
+            self.failures += 1
+        else:
+            self._version, self._error = version, None

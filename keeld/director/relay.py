@@ -1,0 +1,227 @@
+"""Carries pieces of replies from the node that runs a session to the nodes where someone watches.
+
+A watching node connects to every other member and tells each which sessions it wants.
+"""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+from msgspec import Struct
+
+from keeld.director.codec import Decoder
+from keeld.director.connection import Connection
+from keeld.director.member import Member
+from keeld.director.messages import PeerFault
+from keeld.director.port import Port
+from keeld.events import Partial, PartialType
+
+PURPOSE = "relay"
+READY_TIMEOUT = 0.25
+REDIAL = 0.5
+SIDS_PER_FRAME = 10_000
+MAX_INTEREST = 1_000_000
+# Sizes are in characters, of at most four bytes. A frame ends with the piece that fills it.
+PIECE_SIZE = 16_000
+PIECE_OVERHEAD = 12
+FRAME_SIZE = 40_000
+MAX_BEHIND = 4_000_000
+
+
+class Interest(Struct, array_like=True, tag="interest"):
+    watch: list[int]
+    unwatch: list[int]
+
+
+class Piece(Struct, array_like=True, gc=False):
+    sid: int
+    after: int
+    type: PartialType
+    delta: str
+
+
+class Pieces(Struct, array_like=True, tag="pieces"):
+    pieces: list[Piece]
+
+
+_INTEREST = Decoder[Interest](Interest)
+_PIECES = Decoder[Pieces](Pieces)
+
+
+class _Watcher:
+    """Another node, and the pieces that wait for its connection."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._waiting: deque[Piece] = deque()
+        self._last: dict[int, Piece] = {}  # of each session in `_waiting`
+        self._size = 0
+        self.sids: set[int] = set()
+
+    def add(self, sid: int, after: int, partial: Partial) -> None:
+        if self._size > MAX_BEHIND:
+            self._connection.end(PeerFault("the peer reads token frames too slowly"))
+            return
+        last, delta = self._last.get(sid), partial.delta
+        self._size += len(delta)
+        if (
+            last
+            and (last.after, last.type) == (after, partial.type)
+            and len(last.delta) + len(delta) <= PIECE_SIZE
+        ):
+            last.delta += delta
+            return
+        for start in range(0, len(delta) or 1, PIECE_SIZE):
+            self._last[sid] = Piece(sid, after, partial.type, delta[start : start + PIECE_SIZE])
+            self._waiting.append(self._last[sid])
+            self._size += PIECE_OVERHEAD
+        self._connection.poke()
+
+    def send_some(self) -> int:
+        pieces, size = [], 0
+        while self._waiting and size < FRAME_SIZE:
+            pieces.append(piece := self._waiting.popleft())
+            size += len(piece.delta) + PIECE_OVERHEAD
+            if self._last[piece.sid] is piece:
+                del self._last[piece.sid]
+        if pieces:
+            self._size -= size
+            self._connection.send(Pieces(pieces))
+        return len(pieces)
+
+
+@dataclass(eq=False)
+class _Source:
+    """Another node, which may run a session that is watched here."""
+
+    addr: str
+    connection: Connection | None = None
+    tried: trio.Event = field(default_factory=trio.Event)  # it has our interest, or is unreachable
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+
+class Relay:
+    def __init__(self, port: Port, others: Callable[[], Iterable[Member]]) -> None:
+        self._port = port
+        self._others = others
+        self._nursery: trio.Nursery | None = None
+        self._watchers: dict[int, set[_Watcher]] = {}
+        self._sources: dict[tuple[str, int], _Source] = {}  # by address and process
+        self._heard: dict[int, tuple[_Source, int]] = {}  # where a session's last piece came from
+        self.watched: set[int] = set()
+        self.deliver: Callable[[int, int, Partial], None] = lambda sid, after, partial: None
+        self.sent = 0
+        self.received = 0
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            try:
+                await trio.sleep_forever()
+            finally:
+                self._nursery = None
+
+    # Where a session runs
+
+    @property
+    def wanted(self) -> int:
+        """How many sessions other nodes watch."""
+        return len(self._watchers)
+
+    def publish(self, sid: int, after: int, partial: Partial) -> None:
+        for watcher in self._watchers.get(sid, ()):
+            watcher.add(sid, after, partial)
+
+    async def answer(self, connection: Connection) -> None:
+        watcher = _Watcher(connection)
+
+        def on_interest(interest: Interest) -> None:
+            self._forget(watcher, watcher.sids.intersection(interest.unwatch))
+            if len(watcher.sids) + len(interest.watch) > MAX_INTEREST:
+                raise PeerFault(f"the peer watches more than {MAX_INTEREST} sessions")
+            watcher.sids.update(interest.watch)
+            for sid in interest.watch:
+                self._watchers.setdefault(sid, set()).add(watcher)
+
+        def on_writable() -> None:
+            self.sent += watcher.send_some()
+
+        try:
+            await connection.serve(_INTEREST, on_interest, on_writable)
+        finally:
+            self._forget(watcher, set(watcher.sids))
+
+    def _forget(self, watcher: _Watcher, sids: set[int]) -> None:
+        watcher.sids -= sids
+        for sid in sids:
+            self._watchers[sid].remove(watcher)
+            if not self._watchers[sid]:
+                del self._watchers[sid]
+
+    # Where a session is watched
+
+    def watch(self, sid: int) -> None:
+        self.watched.add(sid)
+        self._tell(Interest([sid], []))
+
+    def unwatch(self, sid: int) -> None:
+        self.watched.discard(sid)
+        self._heard.pop(sid, None)
+        self._tell(Interest([], [sid]))
+
+    async def ready(self) -> None:
+        """Wait, briefly, until every member that can be reached has been told what is watched."""
+        self.follow_members()
+        with trio.move_on_after(READY_TIMEOUT):
+            for source in list(self._sources.values()):
+                if not source.tried.is_set():
+                    await source.tried.wait()
+
+    def follow_members(self) -> None:
+        if self._nursery is None or not (self.watched or self._sources):
+            return
+        present = {(member.addr, member.key) for member in self._others()}
+        for gone in self._sources.keys() - present:
+            self._sources.pop(gone).scope.cancel()
+        for addr, key in present - self._sources.keys() if self.watched else ():
+            source = self._sources[addr, key] = _Source(addr)
+            self._nursery.start_soon(self._keep_listening, source)
+
+    def _tell(self, interest: Interest) -> None:
+        for source in self._sources.values():
+            if source.connection:
+                source.connection.send(interest)
+
+    async def _keep_listening(self, source: _Source) -> None:
+        with source.scope:
+            while True:
+                with self._port.containing(source.addr):
+                    await self._listen(source)
+                await trio.sleep(REDIAL * random.uniform(0.5, 1))
+
+    async def _listen(self, source: _Source) -> None:
+        try:
+            async with self._port.dial(source.addr, PURPOSE) as connection:
+                sids = list(self.watched)
+                for start in range(0, len(sids), SIDS_PER_FRAME):
+                    connection.send(Interest(sids[start : start + SIDS_PER_FRAME], []))
+                source.connection = connection
+                source.tried.set()
+                await connection.serve(_PIECES, partial(self._on_pieces, source))
+        finally:
+            source.connection = None
+            source.tried.set()
+            # Only replies that came this way have a hole; those of other nodes are whole.
+            for sid, (origin, after) in list(self._heard.items()):
+                if origin is source:
+                    del self._heard[sid]
+                    self.deliver(sid, after, Partial("reset"))
+
+    def _on_pieces(self, source: _Source, message: Pieces) -> None:
+        self.received += len(message.pieces)
+        for piece in message.pieces:
+            if piece.sid in self.watched:
+                self._heard[piece.sid] = source, piece.after
+                self.deliver(piece.sid, piece.after, Partial(piece.type, piece.delta))
