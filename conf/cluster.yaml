@@ -1,16 +1,25 @@
 # Several nodes on one database. Any node serves any session, and finishes a dead node's runs.
 # One file serves a whole host: `systemctl enable --now keeld@0 keeld@1` gives
 #
-#   id            API    control  state
-#   HOSTNAME-0    13740  9902     /var/lib/keeld/0
-#   HOSTNAME-1    13741  9903     /var/lib/keeld/1
+#   id            API    control  ring  director API  state
+#   HOSTNAME-0    13740  9902     9102  9103          /var/lib/keeld/0
+#   HOSTNAME-1    13741  9903     9104  9105          /var/lib/keeld/1
 #
-# Hosts differ only in their certificate. Give them the same secrets, providers and agents.
+# Hosts differ only in their address and certificate. Give them the same secrets and agents.
 
 database:
   url: file:secrets/database-url
   # direct_url: file:secrets/direct-url  # past PgBouncer, if url leads to one
   pool_size: 4  # for each process: mind the server's max_connections
+
+director:
+  address: 192.0.2.7  # this host's
+  peers: ["192.0.2.7:9102", "192.0.2.8:9102"]  # instance 0 of each host
+  tls:
+    cert_file: pki/nodes/node1.crt
+    key_file: pki/nodes/node1.key
+    ca_file: pki/ca.crt
+    crl_file: pki/crl.pem
 
 api:
   address: 0.0.0.0  # a load balancer checks GET /v1/ready on each port
@@ -33,6 +42,7 @@ observability:
   control_api:
     enabled: true
     required: true
+    address: 0.0.0.0  # `keelctl cluster` calls it at director.address
     port: 9902
     tls:
       cert_file: pki/nodes/node1.crt

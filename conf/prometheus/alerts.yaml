@@ -55,6 +55,23 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of requests."
+      - alert: KeeldRingSplit
+        expr: keeld_director_members < on (job) group_left count by (job) (keeld_director_members)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not in a ring with all nodes. Run keelctl cluster status."
+      - alert: KeeldRingUnsteady
+        expr: increase(keeld_director_deaths_total[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing neighbours. Check them, and the network."
+      - alert: KeeldRingRefusing
+        expr: rate(keeld_director_peer_faults_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses ring connections. The log says whose, and why."
       - alert: KeeldCertificateExpiring
         expr: keeld_tls_certificate_expiry_seconds - time() < 21 * 86400
         labels: {severity: warning}

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from keeld.cli.init import init as command
 from keeld.cli.pki import pki
 from keeld.config.load import load
+from keeld.pki import Authority
 from tests.support.node import KEELCTL, ok, replies
 from tests.support.postgres import free_port
 
@@ -47,6 +48,7 @@ def test_what_init_writes_serves_a_turn_and_lets_only_its_admin_control(
     for file in (node.file, etc / "keelctl.yaml"):
         ports = {"port: 13740": f"port: {node.port}", ":13740": f":{node.port}"}
         ports |= {"port: 9902": f"port: {control_port}", ":9902": f":{control_port}"}
+        ports |= {"port: 9102": f"port: {free_port()}\n  api: {{port: {free_port()}}}"}
         for default, free in ports.items():
             file.write_text(file.read_text().replace(default, free))
     node.env = {"STATE_DIRECTORY": str(node.folder / "state")}
@@ -58,7 +60,7 @@ def test_what_init_writes_serves_a_turn_and_lets_only_its_admin_control(
     node.ask(session := node.session(), "hello")
     assert "hello" in replies(node.events(session))[0]
 
-    status = [KEELCTL, "runtime", "status"]
+    status = [KEELCTL, "cluster", "status"]
     env = os.environ | {"KEELCTL_PROFILE": str(etc / "keelctl.yaml")}
     done = subprocess.run(status, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -121,6 +123,29 @@ def test_the_service_owns_what_it_needs_even_after_a_renewal_and_no_other_key(in
     }
 
 
+@pytest.mark.parametrize(
+    ("address", "host"), [("192.0.2.7", "192.0.2.7"), ("2001:db8::7", "[2001:db8::7]")]
+)
+def test_the_ring_s_address_is_in_the_certificate_and_has_the_control_listener(
+    init, etc, address, host
+):
+    peers = ("192.0.2.8:9102", "[2001:db8::8]:9102")
+    options = ["--ring-address", address, "--peer", peers[0], "--peer", peers[1]]
+    init("--database-url", "env:URL", *options, URL=URL)
+    config = load(etc / "keeld.yaml")
+    assert (config.director.address, config.director.peers) == (address, peers)
+    assert config.director.tls.crl_file == etc / "pki/crl.pem"
+    assert config.observability.control_api.address == address
+    assert address in Authority(etc / "pki").hosts("a")
+    profile = yaml.safe_load((etc / "keelctl.yaml").read_text())
+    assert profile["control_url"] == f"https://{host}:9902"
+
+
+def test_without_a_database_there_is_no_ring(init, etc):
+    init()
+    assert load(etc / "keeld.yaml").director is None
+
+
 def test_a_second_init_overwrites_nothing(init, etc):
     init()
     before = contents(etc)
@@ -138,12 +163,16 @@ def test_a_second_init_overwrites_nothing(init, etc):
         (["--model", "m", "--model-url", "localhost:8000"], 2, "--model-url: "),
         (["--model", "m"], 2, "--model-key"),
         (["--model-url", "http://127.0.0.1:8000/v1"], 2, "--model"),
+        (["--peer", "192.0.2.8:9102"], 2, "give --database-url"),
+        (["--database-url", "env:URL", "--peer", "192.0.2.8"], 2, "--peer: expected a host and"),
+        (["--database-url", "env:URL", "--ring-address", "a"], 2, "not an IP address"),
+        (["--database-url", "env:URL", "--ring-address", "::"], 2, "--ring-address: a wildcard"),
         (["--user", "no-such-account"], 2, "no account"),
         (["--host", "a b"], 1, "neither an IP address"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing_behind(init, etc, arguments, code, words):
-    output = init(*arguments, code=code, WRONG="mysql://keeld:hunter2@127.0.0.1")
+    output = init(*arguments, code=code, URL=URL, WRONG="mysql://keeld:hunter2@127.0.0.1")
     assert words in output
     assert "hunter2" not in output
     assert list(etc.rglob("*")) == []

@@ -72,6 +72,8 @@ def test_serve_says_that_its_database_does_not_exist(make_node, cluster):
     [
         (["--model-url", "http://127.0.0.1:1"], "with --model"),
         (["--model", "m", "--model-url", "localhost:8000"], "--model-url: expected a URL"),
+        (["--nodes", "3", "--port", "65534"], "would need port 65536"),
+        (["--nodes", "2", "--model", "m", "--model-url", "localhost:1"], "--model-url: expected"),
         (["--model", "gpt"], "set OPENAI_API_KEY"),
         (["--model", "claude-x"], "set ANTHROPIC_API_KEY"),
     ],
@@ -80,6 +82,16 @@ def test_dev_says_what_its_flags_lack(flags, words):
     code, output = keeld("dev", *flags)
     assert code == 2
     assert words in output
+
+
+def test_dev_gives_up_on_a_ring_whose_node_cannot_start(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [KEELD, "dev", "--nodes", "1", "--port", str(taken.getsockname()[1])]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert "in use" in done.stderr
+    assert "dev-0 exited with code 1 before the ring was ready" in done.stderr
+    assert not list(tmp_path.glob(".keeld/**/postmaster.pid"))
 
 
 @contextmanager
@@ -114,7 +126,7 @@ def dev(folder, *flags, **environment):
     assert not list(folder.glob(".keeld/**/postmaster.pid"))
 
 
-def test_dev_keeps_a_session_across_restarts_and_models(tmp_path, model):
+def test_dev_keeps_a_session_across_restarts_models_and_a_ring(tmp_path, model):
     def ask(client, text):
         ok(client.post(f"{path}/input", json={"text": text, "wait": True}), 201)
         return replies(ok(client.get(f"{path}/events"))["events"])
@@ -127,7 +139,7 @@ def test_dev_keeps_a_session_across_restarts_and_models(tmp_path, model):
         assert (code, "is in use" in output) == (1, True)
 
     hosted = {"ANTHROPIC_API_KEY": model.api_key, "ANTHROPIC_BASE_URL": model.url}
-    with dev(tmp_path, "--model", "mock", **hosted) as (client, welcome):
+    with dev(tmp_path, "--model", "mock", "--nodes", "1", **hosted) as (client, welcome):
         assert "mock (anthropic)" in welcome
         assert ask(client, "two") == ["echo: one", "re: two"]
 
