@@ -4,18 +4,24 @@ import click
 
 from keeld import __version__
 from keeld.cli.ctl.chat import chat
+from keeld.cli.ctl.cluster import cluster
 from keeld.cli.ctl.connection import all_connection_options
+from keeld.cli.ctl.director import director
+from keeld.cli.ctl.director_connection import token_before_command
 from keeld.cli.ctl.runtime import runtime
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="keelctl")
 @all_connection_options
+@token_before_command
 def main() -> None:
     """Talk to keeld over HTTP. Beside a running `keeld dev`, no options are needed."""
 
 
 main.add_command(chat)
+main.add_command(cluster)
+main.add_command(director)
 main.add_command(runtime)
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from keeld.metrics import Metrics
 from keeld.net.routing import Request, Response, Route, build_app
 from keeld.state import StateDir
 
-LISTENER = "director"
+LISTENER = "director_api"
 ACTOR = "director_token"
 TOKEN_FILE = "director-token"
 

@@ -1,6 +1,5 @@
 """Backends, users and the ring."""
 
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from keeld.control.director.feed import Feed
 from keeld.director.director import Director
 from keeld.director.directory import Directory
 from keeld.director.pins import BUCKETS
-from keeld.errors import Invalid, Unavailable
+from keeld.errors import Conflict, Invalid, Unavailable
 from keeld.net import sse
 from keeld.net.messages import JSON
 from keeld.net.routing import Routes, Send, Stream
@@ -43,8 +42,6 @@ from keeld.wire.director import (
 )
 
 MAX_BODY = 16 * 1024
-
-_HOST_NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}\.?", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -196,7 +193,7 @@ async def ring_topology(call: Call) -> Topology:
 async def add_peer(call: Call, body: Peer) -> Ok:
     """Dial a peer for as long as this process lives."""
     call.details.reason = f"add the peer {body.addr}"
-    call.director.add_peer(_peer(body.addr))
+    call.director.add_peer(_peer(call, body.addr))
     return Ok()
 
 
@@ -204,7 +201,9 @@ async def add_peer(call: Call, body: Peer) -> Ok:
 async def remove_peer(call: Call, query: Peer) -> Ok:
     """Keep a peer out until it is added again or restarts."""
     call.details.reason = f"remove the peer {query.addr}"
-    call.director.remove_peer(_peer(query.addr))
+    if (addr := _peer(call, query.addr)) == call.director.me.addr:
+        raise Invalid(f"{addr} is this node itself; stop it, or ask another member to remove it")
+    call.director.remove_peer(addr)
     return Ok()
 
 
@@ -220,12 +219,16 @@ async def _saved(call: Call) -> Ok:
     return Ok()
 
 
-def _peer(addr: str) -> str:
+def _peer(call: Call, addr: str) -> str:
+    if call.live.config.director is None:
+        raise Conflict("this node has no ring port; add a `director` section and restart it")
     text, _, port = addr.rpartition(":")
-    ip = backends.canonical(text)
-    if not ((ip or _HOST_NAME.fullmatch(text)) and port.isdecimal() and 0 < int(port) < 65536):
-        raise Invalid(f"`addr` is {addr!r}; give a host and a ring port, such as 192.0.2.1:9102")
-    return backends.host(ip or text, int(port))
+    if not ((ip := backends.canonical(text)) and port.isdecimal() and 0 < int(port) < 65536):
+        raise Invalid(
+            f"`addr` is {addr!r}; give an IP address and a ring port, such as 192.0.2.1:9102. "
+            "A host name belongs in director.peers"
+        )
+    return backends.host(ip, int(port))
 
 
 def _with_pins(directory: Directory, reply: Dump | PinList) -> Stream:

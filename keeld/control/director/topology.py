@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import trio
 
-from keeld.director.director import Director
-from keeld.errors import Refusal
+from keeld.director.director import Director, Unreachable
 from keeld.wire.director import Issue, Replica, RingMember, RingStatus, Topology
 
 QUERY_TIMEOUT = 3
@@ -26,7 +25,7 @@ async def survey(director: Director) -> Topology:
         try:
             with trio.move_on_after(QUERY_TIMEOUT):
                 replicas[addr] = Replica(addr, True, await director.query(addr))
-        except Refusal as error:
+        except Unreachable as error:
             replicas[addr] = Replica(addr, False, error=str(error))
 
     async with trio.open_nursery() as nursery:
