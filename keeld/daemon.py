@@ -2,9 +2,11 @@
 
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from ipaddress import ip_address
 
 import trio
 from quart_trio import QuartTrio
@@ -16,11 +18,15 @@ from keeld.api.app import sessions_app
 from keeld.api.auth import Auth
 from keeld.api.call import Node
 from keeld.audit import Audit
+from keeld.config.director import Director as DirectorSettings
 from keeld.config.schema import Config
 from keeld.config.values import Address
 from keeld.control.app import Control, control_app
+from keeld.control.director import director_app, mount
 from keeld.control.generations import Generations
 from keeld.control.signals import obey_signals
+from keeld.director.director import Director
+from keeld.director.member import Member
 from keeld.errors import StartupError, Unavailable
 from keeld.metrics import Metrics
 from keeld.net.certificates import Certificates
@@ -28,6 +34,8 @@ from keeld.net.listener import Listener
 from keeld.runs.drain import Drain
 from keeld.runs.executor import Executor
 from keeld.runs.intake import Intake
+from keeld.runs.notices import heed
+from keeld.runs.router import Router
 from keeld.service.invocation import Invocation
 from keeld.service.lifecycle import Lifecycle
 from keeld.service.sockets import Sockets
@@ -54,11 +62,15 @@ class Daemon:
             _serving(self._control_listener),
             _running(self._postgres.run if self._postgres else None),
             _running(self._store.run),
+            _running(self._director.run),
+            _serving(self._director_listener),
             self._providers,
             _serving(self._api_listener),
         ):
-            async with _running(self._executor.run, self._begin):
-                await self._drain.until_shut_down()
+            with self._director.on_notice(self._heed):
+                async with _running(self._executor.run, self._begin):
+                    await self._drain.until_shut_down()
+            await self._director.leave()
             with trio.move_on_after(1), suppress(Unavailable):
                 await self._store.leases.leave()
             if self._postgres:
@@ -90,10 +102,23 @@ class Daemon:
         name = config.node.id or f"node-{state.identity.hex[:8]}"
         self._store = store = Store(live, Identity(secrets.randbits(53), name, state.identity), url)
 
+        ring = config.director
+        ring_socket = sockets.listen(ring.address, ring.port, keep=False) if ring else None
+        member = _as_member(config, store.me)
+        self._director = director = Director(live, state, member, ring_socket, certificates)
+        store.feed.relay, director.relay.deliver = director.relay, store.feed.deliver_partial
+        self._director_listener = None
+        if ring:
+            app = director_app(director, live, state, audit, metrics)
+            self._director_listener = self._listener(
+                "director_api", ring.api.address, ring.api.port, app, lambda: ADMIN_CONNECTIONS
+            )
+
         self._providers = Providers()
         turns = Turns(self._providers)
-        self._executor = executor = Executor(store, live, turns)
-        self._drain = drain = Drain(store, executor, live)
+        self._executor = executor = Executor(store, live, turns, Router(director, store.me.key))
+        self._heed = partial(heed, director.directory, store, executor)
+        self._drain = drain = Drain(store, executor, director, live)
         self.lifecycle = lifecycle = Lifecycle(invocation, sockets, store, executor, drain)
         if invocation.paused:
             drain.begin("handoff")
@@ -117,6 +142,7 @@ class Daemon:
         for stage in (certificates.stage, audit.stage, _stage_log_level):
             generations.add_stage(stage)
         metrics.add("store", store.statistics)
+        metrics.add("director", director.statistics)
         metrics.add("runs", executor.statistics)
         metrics.add("model", turns.statistics)
         metrics.add("generation", generations.statistics)
@@ -124,7 +150,8 @@ class Daemon:
         metrics.add("audit", audit.statistics)
 
     def _health(self) -> tuple[int, int]:
-        return (0, 1) if self._drain.mode else (1, 0)
+        states = [backend.up for backend in self._director.directory.backends.values()]
+        return states.count(True), states.count(False)
 
     def _listener(
         self, name: str, address: Address, port: int, app: QuartTrio, most: Callable[[], int]
@@ -145,7 +172,7 @@ class Daemon:
         settings = config.observability.control_api
         if not settings.enabled:
             return None
-        app = control_app(self._control)
+        app = control_app(self._control, [mount(self._director)])
         try:
             return self._listener(
                 "control", settings.address, settings.port, app, lambda: ADMIN_CONNECTIONS
@@ -178,6 +205,19 @@ class Daemon:
         if config.agents["default"].provider == "echo":
             log.info("the default agent only echoes; set agents.default.provider for a real model")
         self._on_ready()
+
+
+def _as_member(config: Config, me: Identity) -> Member:
+    ring, control = config.director or DirectorSettings(), config.observability.control_api
+    host = ring.address if ip_address(control.address).is_unspecified else control.address
+    return Member(
+        addr=ring.address.with_port(ring.port),
+        incarnation=time.time_ns() // 1_000_000,
+        key=me.key,
+        node=me.name,
+        control_url=f"https://{host.with_port(control.port)}" if control.enabled else "",
+        version=__version__,
+    )
 
 
 async def _stage_log_level(config: Config) -> Callable[[], None]:

@@ -20,6 +20,7 @@ class Attempt:
         self.lease = journal.lease
         self._holding = trio.CancelScope(deadline=self.lease.expires)
         self._working = trio.CancelScope()
+        self.may_move = False  # at a step boundary, if the ring prefers another node by then
 
     def note_renewal(self) -> None:
         self._holding.deadline = self.lease.expires

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import trio
 
 from keeld.config.live import Live
+from keeld.director.director import Director
 from keeld.errors import Conflict
 from keeld.runs.executor import Executor
 from keeld.store.store import Store
@@ -18,7 +19,8 @@ RELEASE_TIMEOUT = 2.0  # after which the leases are left to expire
 
 
 class Drain:
-    def __init__(self, store: Store, executor: Executor, live: Live) -> None:
+    def __init__(self, store: Store, executor: Executor, director: Director, live: Live) -> None:
+        self._director = director
         self._store = store
         self._executor = executor
         self._live = live
@@ -33,6 +35,7 @@ class Drain:
             raise Conflict(f"this node is already in a {self.mode} drain")
         self.mode = mode
         self._executor.set_claiming(False)
+        self._director.set_draining(True)
         self._set_deadline(self._live.config.runs.drain_ms if deadline_ms is None else deadline_ms)
         for subscription in self._store.feed:
             if subscription.is_stream:
@@ -50,6 +53,7 @@ class Drain:
         self.mode, self._deadline, self._deadline_at = None, math.inf, None
         self.has_resumed = True
         self._executor.set_claiming(True)
+        self._director.set_draining(False)
         self._plan.cancel()
 
     def status(self) -> RuntimeStatus:

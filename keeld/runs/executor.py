@@ -2,8 +2,10 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 from cachetools import LRUCache
@@ -16,8 +18,9 @@ from keeld.errors import surviving
 from keeld.metrics import counter, gauge
 from keeld.runs.attempt import Attempt
 from keeld.runs.fairness import Fairness
+from keeld.runs.router import Router
 from keeld.store.leases import Survey
-from keeld.store.model import Capacity, Lease, Session
+from keeld.store.model import Capacity, Lease, NoSuchSession, Session
 from keeld.store.sessions import Placement
 from keeld.store.store import Store
 
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 SURVEY_INTERVAL = 0.25
 STALL_MARGIN = 10.0
 CLAIM_BATCH = 100
+SEE_PAST = 8  # runs at the head of the line that are still other nodes' to claim
 ENDINGS = ("done", "failed", "cancelled", "released", "lost")
 
 
@@ -40,7 +44,8 @@ class ExecutorStatistics:
 
 
 class Executor:
-    def __init__(self, store: Store, live: Live, turns: Turns) -> None:
+    def __init__(self, store: Store, live: Live, turns: Turns, router: Router) -> None:
+        self._router = router
         self._store = store
         self._live = live
         self._turns = turns
@@ -59,7 +64,8 @@ class Executor:
         self._takeovers = 0
         self._rounds: dict[str, float] = {}  # when each loop began its present round
         self._evicting = False
-        self.claiming = True
+        self._is_backend = live.config.director is None or live.config.director.register
+        self.claiming = self._is_backend
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._nursery:
@@ -92,14 +98,21 @@ class Executor:
     def peers_claim(self) -> bool:
         return self._survey.peers_claim
 
-    def place(self, session: Session) -> Placement:
-        """While others wait for a slot, a new run gets in line with them."""
+    def place(self, session: Session, pool: str | None) -> Placement:
+        target = self._router.place(session, pool)
+        if target not in (None, self._store.me.key):
+            return Placement(target=target)
+        # While others wait for a slot, a new run gets in line with them.
         return Placement(claim=self.claiming and not self._starved)
+
+    def reconsider(self, affected: Callable[[Session], bool]) -> None:
+        for attempt in self._attempts.values():
+            attempt.may_move |= affected(attempt.lease.session)
 
     # Draining
 
     def set_claiming(self, claiming: bool) -> None:
-        self.claiming = claiming
+        self.claiming = claiming and self._is_backend
         self._evicting = False
         self._survey_now.set()
 
@@ -115,8 +128,11 @@ class Executor:
                 self._idle = trio.Event()
             await self._idle.wait()
 
-    def _should_leave(self) -> bool:
-        return not self.claiming and (self._evicting or self.peers_claim)
+    def _should_leave(self, attempt: Attempt) -> bool:
+        if not self.claiming:
+            return self._evicting or self.peers_claim
+        lease = attempt.lease
+        return attempt.may_move and self._router.patience(lease.session, lease.pool) > 0
 
     # The store calls these.
 
@@ -128,7 +144,10 @@ class Executor:
         self._backlog += 1
 
     def offer(self, sid: int | None) -> None:
-        self._offered.set()
+        if sid is None or self._starved:
+            self._offered.set()
+        elif self.claiming:
+            self._nursery.start_soon(self._claim, sid)
 
     def interrupt(self, sid: int, epoch: int) -> None:
         if (attempt := self._attempts.get(sid)) and attempt.lease.epoch == epoch:
@@ -146,7 +165,7 @@ class Executor:
             lease,
             conversation,
             self._live.generation,
-            keep=lambda: self.place(session).claim,
+            keep=lambda: self.place(session, lease.pool).claim,
         )
         attempt = self._attempts[session.sid] = Attempt(journal)
         self._fairness.note_served(session.tenant)
@@ -155,7 +174,7 @@ class Executor:
     async def _attend(self, attempt: Attempt) -> None:
         sid, conversation = attempt.lease.session.sid, attempt.journal.conversation
         try:
-            ending = await attempt.run(self._turns, self._should_leave)
+            ending = await attempt.run(self._turns, partial(self._should_leave, attempt))
         finally:
             if self._attempts.get(sid) is attempt:
                 del self._attempts[sid]
@@ -176,13 +195,16 @@ class Executor:
         return self._live.config.runs.concurrency - len(self._attempts) if self.claiming else 0
 
     async def _keep_surveying(self) -> None:
+        present: frozenset[int] | None = None
         while True:
             self._rounds["survey"] = trio.current_time()
             self._survey_now = trio.Event()
+            dead, present = self._router.dead(present), None
             with surviving("surveying"):
                 self._survey = survey = await self._store.leases.survey(
-                    claiming=self.claiming, settled=self._store.settled
+                    claiming=self.claiming, settled=self._store.settled, dead=dead
                 )
+                present = survey.present if self._store.settled else None
                 self._backlog = survey.backlog
                 self._takeovers += survey.freed
                 if survey.pending or self._starved:
@@ -201,16 +223,24 @@ class Executor:
                 self._starved = True
                 continue
             with surviving("looking for runs"):
-                candidates = await self._store.leases.candidates(wanted)
+                candidates = [
+                    each
+                    for each in await self._store.leases.candidates(wanted + SEE_PAST)
+                    if each.waited >= self._router.patience(each.session, each.pool)
+                ]
                 self._starved = len(candidates) >= wanted
                 async with trio.open_nursery() as claims:
                     for candidate in self._fairness.order(candidates)[:wanted]:
-                        claims.start_soon(self._claim, candidate.session)
+                        claims.start_soon(
+                            self._claim, self._store.sessions.remember(candidate.session).sid
+                        )
 
-    async def _claim(self, session: Session) -> None:
-        with surviving("claiming a run"):
-            if await self._store.leases.claim(session) == "claimed":
+    async def _claim(self, sid: int) -> None:
+        with surviving("claiming a run"), suppress(NoSuchSession):
+            status = await self._store.leases.claim(await self._store.sessions.by_sid(sid))
+            if status == "claimed":
                 self._backlog = max(self._backlog - 1, 0)
+            self._starved |= status == "full"
             if self._starved:
                 self._offered.set()
 

@@ -129,7 +129,8 @@ class Intake:
     ) -> Receipt:
         if self._drain.mode == "shutdown":
             raise Unavailable("this node is shutting down; try again or use another", retry_after=1)
-        placement = self._executor.place(session)
+        document = (await self._store.tenants.get(session.tenant)).document
+        placement = self._executor.place(session, document.pool)
         return await self._store.sessions.submit(session, message, placement, may_repeat=may_repeat)
 
     async def _result(self, subscription: Subscription, run_id: UUID) -> _Result:

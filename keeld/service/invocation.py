@@ -41,10 +41,17 @@ def _as_instance(config: Config, number: int) -> Config:
     if not config.database.url:
         raise ConfigError("--instance needs one database for all instances", "database.url")
 
-    def shifted(port: int, key: str) -> int:
-        if port + number > 65535:
-            raise ConfigError(f"instance {number} would need port {port + number}; lower it", key)
-        return port + number
+    def shifted(port: int, key: str, stride: int = 1) -> int:
+        if (port := port + stride * number) > 65535:
+            raise ConfigError(f"instance {number} would need port {port}; lower it", key)
+        return port
+
+    if director := config.director:
+        # Its two ports are neighbours by default, hence the stride.
+        earlier = [director.address.with_port(director.port + 2 * n) for n in range(number)]
+        api = replace(director.api, port=shifted(director.api.port, "director.api.port", 2))
+        port = shifted(director.port, "director.port", 2)
+        director = replace(director, port=port, api=api, peers=(*director.peers, *earlier))
 
     node, control = config.node, config.observability.control_api
     assert node.state_dir
@@ -57,5 +64,6 @@ def _as_instance(config: Config, number: int) -> Config:
             state_dir=node.state_dir / str(number),
         ),
         api=replace(config.api, port=shifted(config.api.port, "api.port")),
+        director=director,
         observability=replace(config.observability, control_api=control),
     )

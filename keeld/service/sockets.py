@@ -29,8 +29,13 @@ class Sockets:
             offered |= {str(_FIRST_ACTIVATED + n): _ACTIVATED for n in range(int(count))}
         self._offered = {_adopt(int(number)): address for number, address in offered.items()}
         self._used: dict[socket.socket, str] = {}
+        self._transient: list[int] = []
 
-    def listen(self, address: str, port: int) -> socket.socket:
+    def listen(self, address: str, port: int, *, keep: bool = True) -> socket.socket:
+        """Without `keep`, connections are refused during a restart instead of left waiting."""
+        if not keep:
+            self._transient.append(port)
+            return bind(address, port)
         for sock in [sock for sock in self._offered if sock.getsockname()[1] == port]:
             if (origin := self._offered.pop(sock)) in (address, _ACTIVATED):
                 self._used[sock] = origin
@@ -51,7 +56,8 @@ class Sockets:
 
     def held(self) -> dict[str, str]:
         """The environment for `check_endpoints`."""
-        return {HELD_PORTS: " ".join(str(sock.getsockname()[1]) for sock in self._used)}
+        ports = [sock.getsockname()[1] for sock in self._used] + self._transient
+        return {HELD_PORTS: " ".join(map(str, ports))}
 
     def bequeath(self) -> dict[str, str]:
         """Keep the sockets open across an exec. Returns what to add to its environment."""
@@ -67,6 +73,8 @@ def check_endpoints(config: Config) -> None:
     endpoints = [(config.api.address, config.api.port)]
     if control.enabled and control.required:
         endpoints.append((control.address, control.port))
+    if director := config.director:
+        endpoints += [(director.address, director.port), (director.api.address, director.api.port)]
     for address, port in endpoints:
         bind(address, 0 if str(port) in held else port).close()
 

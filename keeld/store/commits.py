@@ -33,6 +33,7 @@ class _Grant(Struct):
     deaths: int
     cancelled: bool
     revision: int
+    pool: str | None
     elapsed: float
 
 
@@ -147,6 +148,7 @@ class Commits:
                     deaths=grant.deaths,
                     cancelled=grant.cancelled,
                     revision=grant.revision,
+                    pool=grant.pool,
                     started=trio.current_time() - grant.elapsed,
                     last_seq=outcome.seq,
                     events=outcome.events,

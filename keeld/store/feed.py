@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import trio
 
@@ -137,11 +138,24 @@ class Subscription:
         self._wake.set()
 
 
+class Relay(Protocol):
+    """Carries pieces of replies between nodes. The director has it."""
+
+    def watch(self, sid: int) -> None: ...
+
+    def unwatch(self, sid: int) -> None: ...
+
+    async def ready(self) -> None: ...
+
+    def publish(self, sid: int, after: int, partial: Partial) -> None: ...
+
+
 class Feed:
     def __init__(self, logs: Logs) -> None:
         self._logs = logs
         self._subscribers: dict[int, list[Subscription]] = {}
         self.count = 0
+        self.relay: Relay | None = None
 
     def __iter__(self) -> Iterator[Subscription]:
         return (each for group in self._subscribers.values() for each in group)
@@ -156,6 +170,8 @@ class Feed:
     ) -> Iterator[Subscription]:
         subscription = Subscription(self._logs, session, after, is_stream, partials)
         group = self._subscribers.setdefault(session.sid, [])
+        if partials and self.relay and not any(each.partials for each in group):
+            self.relay.watch(session.sid)
         group.append(subscription)
         self.count += 1
         try:
@@ -163,6 +179,8 @@ class Feed:
         finally:
             self.count -= 1
             group.remove(subscription)
+            if partials and self.relay and not any(each.partials for each in group):
+                self.relay.unwatch(session.sid)
             if not group:
                 del self._subscribers[session.sid]
 
@@ -171,6 +189,11 @@ class Feed:
             subscription.add_events(events)
 
     def publish_partial(self, sid: int, after: int, partial: Partial) -> None:
+        self.deliver_partial(sid, after, partial)
+        if self.relay:
+            self.relay.publish(sid, after, partial)
+
+    def deliver_partial(self, sid: int, after: int, partial: Partial) -> None:
         for subscription in self._subscribers.get(sid, ()):
             if subscription.partials:
                 subscription.add_partial(after, partial)

@@ -34,6 +34,7 @@ class Candidate:
     session: Session
     waited: float  # since it was last offered
     tenant_running: int
+    pool: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,9 @@ class Leases:
     async def candidates(self, per_tenant: int) -> list[Candidate]:
         """Each tenant's pending runs, oldest first."""
         rows = await self._pool.fetch(SQL["candidates"], per_tenant)
-        return [Candidate(Session.of(row), row["waited"], row["running"]) for row in rows]
+        return [
+            Candidate(Session.of(row), row["waited"], row["running"], row["pool"]) for row in rows
+        ]
 
     async def claim(self, session: Session) -> str:
         """`claimed`, `taken` or `full`. The lease itself goes to the claimant."""

@@ -68,6 +68,7 @@ class Lease:
     deaths: int
     cancelled: bool
     revision: int  # of the tenant's document
+    pool: str | None
     started: float  # the run's first attempt, on trio's clock
     last_seq: int
     events: list[Event]  # those committed together with the claim

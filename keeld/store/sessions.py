@@ -66,20 +66,20 @@ class Sessions:
             metadata=msgspec.json.encode(metadata).decode(),
         )
         if outcome.status == "repeat":
-            return self._remember(Session.of(await self._row("find_session", tenant, id)))
-        return self._remember(Session(outcome.sid, tenant, id, agent, user, metadata))
+            return self.remember(Session.of(await self._row("find_session", tenant, id)))
+        return self.remember(Session(outcome.sid, tenant, id, agent, user, metadata))
 
     async def find(self, tenant: UUID, id: UUID) -> Session:
-        return self._by_id.get((tenant, id)) or self._remember(
+        return self._by_id.get((tenant, id)) or self.remember(
             Session.of(await self._row("find_session", tenant, id))
         )
 
     async def by_sid(self, sid: int) -> Session:
-        return self._by_sid.get(sid) or self._remember(
+        return self._by_sid.get(sid) or self.remember(
             Session.of(await self._row("session_by_sid", sid))
         )
 
-    def _remember(self, session: Session) -> Session:
+    def remember(self, session: Session) -> Session:
         self._by_id[session.tenant, session.id] = self._by_sid[session.sid] = session
         return session
 

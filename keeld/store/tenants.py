@@ -54,7 +54,9 @@ class Tenants:
 
     async def configure(self, id: UUID, document: TenantDocument) -> int:
         text = msgspec.json.encode(document).decode()
-        outcome = await self._commits.apply("configure", id, tenant=id, document=text)
+        outcome = await self._commits.apply(
+            "configure", id, tenant=id, document=text, pool=document.pool
+        )
         if outcome.status == "missing":
             raise NoSuchTenant
         return outcome.seq

@@ -20,10 +20,9 @@ listen_addresses = '127.0.0.1'
 port = {port}
 unix_socket_directories = ''
 max_connections = 300
-fsync = off
-full_page_writes = off
 dynamic_shared_memory_type = mmap
 """
+HASTY = "fsync = off\nfull_page_writes = off\n"
 
 # Its input ends when the test process does, even by SIGKILL.
 JANITOR = 'read -r _; "$1" stop --mode=immediate -D "$2/data"; rm -rf "$2"'
@@ -42,7 +41,7 @@ class Cluster:
 
     @classmethod
     @contextmanager
-    def start(cls):
+    def start(cls, durable=False):
         # Root's own TMPDIR may be closed to the server's account.
         parent = "/tmp" if os.geteuid() == 0 else None
         self = cls(Path(tempfile.mkdtemp(prefix="keeld-test-", dir=parent)))
@@ -55,7 +54,7 @@ class Cluster:
         ):
             self._run("initdb", "-U", "keeld", "-A", "trust", "-E", "UTF8", "--locale=C", "-N")
             with (self.directory / "data/postgresql.conf").open("a") as file:
-                file.write(SETTINGS.format(port=self.port))
+                file.write(SETTINGS.format(port=self.port) + ("" if durable else HASTY))
             self.resume()
             yield self
 

@@ -60,6 +60,8 @@ async def stream_events(call: Call, session_id: UUID, query: StreamOptions) -> S
             raise Unavailable("this node is draining; try again or use another", retry_after=1)
         feed.admit(node.live.config.api.max_streams)
         with feed.subscribe(session, after, is_stream=True, partials=query.partials) as reader:
+            if query.partials and feed.relay:
+                await feed.relay.ready()
             await reader.catch_up()
             await send(await _frames(reader))
             try:

@@ -79,7 +79,7 @@ BEGIN
     IF s.epoch > before.epoch THEN
         SELECT jsonb_build_object(
             'epoch', s.epoch, 'run_id', s.run_id, 'attempt', s.attempts, 'deaths', s.deaths,
-            'cancelled', s.doomed > 0, 'revision', t.revision,
+            'cancelled', s.doomed > 0, 'revision', t.revision, 'pool', t.pool,
             'elapsed', extract(epoch FROM clock_timestamp() - s.started_at)
         ) INTO lease FROM keeld.tenants t WHERE t.id = s.tenant;
     END IF;

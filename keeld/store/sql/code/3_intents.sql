@@ -86,7 +86,8 @@ RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     latest integer;
 BEGIN
-    UPDATE keeld.tenants SET document = (op->>'document')::json, revision = revision + 1
+    UPDATE keeld.tenants
+    SET document = (op->>'document')::json, revision = revision + 1, pool = op->>'pool'
     WHERE id = (op->>'tenant')::uuid
     RETURNING revision INTO latest;
     IF NOT FOUND THEN

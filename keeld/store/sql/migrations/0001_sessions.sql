@@ -22,6 +22,7 @@ CREATE TABLE keeld.tenants (
     name       text NOT NULL,
     document   json NOT NULL DEFAULT '{}',
     revision   integer NOT NULL DEFAULT 0,
+    pool       text,  -- from the document, for the statements that need it
     created_at timestamptz NOT NULL DEFAULT now()
 );
 

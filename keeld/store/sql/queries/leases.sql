@@ -17,8 +17,9 @@ WITH RECURSIVE waiting (tenant) AS (
             ORDER BY tenant LIMIT 1)
     FROM waiting w WHERE w.tenant IS NOT NULL
 )
-SELECT s.*, busy.running
+SELECT s.*, busy.running, t.pool
 FROM waiting w
+JOIN keeld.tenants t ON t.id = w.tenant
 CROSS JOIN LATERAL (
     SELECT count(*) AS running FROM keeld.sessions WHERE status = 'running' AND tenant = w.tenant
 ) busy

@@ -1,0 +1,30 @@
+"""Runs the named benchmarks, and prints a table of their figures."""
+
+import importlib
+import sys
+
+import click
+
+from scripts.benchmarks.harness import BENCHMARKS, Bench
+
+for module in ("ring",):
+    importlib.import_module(f"scripts.benchmarks.{module}")
+
+_LIST = "\n".join(f"{name:14}{run.__doc__}" for name, run in BENCHMARKS.items())
+
+
+@click.command(epilog=f"\b\n{_LIST}")
+@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)), metavar="[NAME]...")
+def main(names: tuple[str, ...]) -> None:
+    """Measure keeld, with fsync and authentication on. Exits with 1 if a target is missed."""
+    click.echo("| Measure | Result | Target | |\n| --- | --- | --- | --- |")
+    missed = False
+    for name in names or BENCHMARKS:
+        with Bench.open() as bench:
+            for figure in BENCHMARKS[name](bench):
+                click.echo(figure)
+                missed |= figure.met is False
+    sys.exit(missed)
+
+
+main(prog_name="scripts/bench")

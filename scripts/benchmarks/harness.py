@@ -1,0 +1,60 @@
+"""What every benchmark is given: a PostgreSQL with fsync on, and real keeld processes."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from tests.support.node import Node
+from tests.support.postgres import Cluster
+
+
+@dataclass(frozen=True)
+class Figure:
+    measure: str
+    result: str
+    target: str = ""
+    met: bool | None = None
+
+    def __str__(self) -> str:
+        verdict = {True: "met", False: "**missed**", None: ""}[self.met]
+        return f"| {self.measure} | {self.result} | {self.target} | {verdict} |"
+
+
+@dataclass
+class Bench:
+    cluster: Cluster
+    database: str
+    folder: Path
+    cleanup: ExitStack
+
+    @classmethod
+    @contextmanager
+    def open(cls) -> Iterator[Self]:
+        with ExitStack() as cleanup:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            cluster = cleanup.enter_context(Cluster.start(durable=True))
+            yield cls(cluster, cluster.create_database(), folder, cleanup)
+
+    def node(self, name: str = "a", database: str | None = None, **config: Any) -> Node:
+        """Not yet started."""
+        node = Node(self.folder / name, database or self.database, name, **config)
+        self.cleanup.callback(node.close)
+        return node
+
+
+Benchmark = Callable[[Bench], Iterator[Figure]]
+BENCHMARKS: dict[str, Benchmark] = {}
+
+
+def benchmark(run: Benchmark) -> Benchmark:
+    BENCHMARKS[run.__name__.replace("_", "-")] = run
+    return run
+
+
+def resident_mib(node: Node) -> float:
+    return psutil.Process(node.process.pid).memory_info().rss / 2**20
