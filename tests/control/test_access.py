@@ -13,12 +13,15 @@ from cryptography import x509
 
 from keeld.config.control import ControlApi
 from keeld.control.app import Access, Mount, control_app
+from keeld.control.director.routes import routes as director_routes
 from keeld.control.routes import routes
 from keeld.net.routing import Routes
 from keeld.pki import Authority
+from tests.director.test_api import DIRECTOR, walk
 from tests.support.certificates import presenting, signed_by
 from tests.support.control import RUNTIME, TOKENS, Control, audited, bearer
 from tests.support.node import ADMIN, ADMIN_KEY, eventually, ok
+from tests.support.postgres import free_port
 
 LEGACY = "the-legacy-token"
 RANKS = [None, "viewer", "operator", "admin"]
@@ -69,7 +72,8 @@ def site(make_shared_node, tmp_path_factory):
         ip_allowlist={"cidrs": ["127.0.0.1/32"]},
         authorization={"protect_health": False, "protect_ready": False},
     )
-    node = make_shared_node(log={"level": "error"}, **control.config).start()
+    ring = {"port": free_port(), "api": {"port": free_port()}}
+    node = make_shared_node(log={"level": "error"}, director=ring, **control.config).start()
     ok(control.post(f"{RUNTIME}/reload"), 202)  # so that there is a generation to return to
     return SimpleNamespace(authority=authority, control=control, node=node)
 
@@ -94,11 +98,11 @@ def connect(site, folder, caller, names=()):
 
 def least_role(route):
     """Said here once more, so that a slip in the table shows."""
-    if not route.path.startswith(RUNTIME):
+    if not route.path.startswith((RUNTIME, DIRECTOR)):
         return None
     if route.method == "GET":
         return "viewer"
-    return "admin" if route.path.endswith("/restart") else "operator"
+    return "admin" if route.path.endswith(("/restart", "/ring")) else "operator"
 
 
 @pytest.mark.parametrize("caller", CALLERS.values(), ids=list(CALLERS))
@@ -117,7 +121,9 @@ def test_every_route_admits_and_audits_by_role(site, tmp_path, caller):
             walked.append(
                 (route, path, client.request(route.method, path, json=body, headers=headers))
             )
+        walked += walk(client)
 
+    assert {route for route, _, _ in walked} == {*routes, *director_routes}
     written = audited(site.node)
     for route, path, response in walked:
         needed, denial = least_role(route), caller.denial
@@ -134,8 +140,9 @@ def test_every_route_admits_and_audits_by_role(site, tmp_path, caller):
             assert steps == [("auth.denied", "denied", failure_class)]
             assert events[0]["reason"] == reason
         elif route.method == "GET":
-            ok(response)
-            assert steps == ([("runtime_snapshot.read", "success", None)] if needed else [])
+            assert response.status_code == 200
+            type = "director" if path.startswith(DIRECTOR) else "runtime_snapshot"
+            assert steps == ([(f"{type}.read", "success", None)] if needed else [])
         else:
             stopped, type = path.endswith("/restart"), route.access.event_type
             ok(response, 400 if stopped else route.statuses[0])
