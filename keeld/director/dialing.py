@@ -29,10 +29,16 @@ class Dialing:
         self.added: list[str] = []
 
     def lose(self, addr: str, now: float) -> None:
-        self._lost.setdefault(addr, now)
-        self._backoffs.setdefault(addr, Backoff(now, now + self._random.uniform(0.5, 1.0)))
+        if addr not in self._lost:
+            self._lost[addr] = now
+            self._backoffs[addr] = Backoff(now, now + self._random.uniform(0.5, 1.0))
         if len(self._lost) > MAX_LOST:
             del self._lost[next(iter(self._lost))]
+
+    def find(self, addr: str, now: float) -> None:
+        """It is alive again, so the long wait that its absence earned no longer applies."""
+        if backoff := self._backoffs.get(addr):
+            backoff.since, backoff.due = now, min(backoff.due, now + MEMBER_PACE[1])
 
     def forget(self, addr: str) -> None:
         self._lost.pop(addr, None)

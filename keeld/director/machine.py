@@ -207,7 +207,7 @@ class Ring:
         self._dialing.forget(addr)
         if addr in self._dialing.added:
             self._dialing.added.remove(addr)
-        # A seed that was a member is still asked now and then, as it may know nobody once restarted.
+        # A removed seed is still asked now and then, since it may know nobody once restarted.
         if addr in self._dialing.seeds and not self._membership.is_removed(addr):
             self._dialing.seeds.remove(addr)
         return self._redirect(now)
@@ -319,6 +319,7 @@ class Ring:
             if entry.state is State.ALIVE:
                 self._watched.pop(addr, None)
                 self._invited.discard(addr)
+                self._dialing.find(addr, now)
             elif entry.state is State.DEAD:
                 self._dialing.lose(addr, now)
             else:

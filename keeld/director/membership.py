@@ -1,4 +1,4 @@
-"""Who is in the ring. Standings merge in any order: the higher incarnation holds, then the state."""
+"""Who is in the ring. Standings merge in any order, by incarnation and then by state."""
 
 import zlib
 from dataclasses import dataclass

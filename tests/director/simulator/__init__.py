@@ -1,0 +1,1 @@
+"""The real ring and directory, on a seeded imitation of time and TCP."""
