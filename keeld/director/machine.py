@@ -241,8 +241,7 @@ class Ring:
             self._invited.discard(link.dialed)
             self._membership.readmit(peer.addr, now)
         self._roll_call.discard(peer.addr)
-        if self._trusts(peer):
-            self._directory.catch_up(hello.clock, now)
+        self._directory.catch_up(hello.clock, now)
         link.peer = peer
         self._tell(link, self._membership.standings(now))
         self._beat(link, now)

@@ -46,6 +46,11 @@ def _simulate(seed, size):
     world.heal()
     if seeds[0] not in world.nodes:  # without one, a process that has met nobody never will
         world.start(seeds[0], seeds)
+    for _ in range(3 if world.removed else 0):  # a removal may still be on its way
+        world.run(15)
+        for addr in sorted(world.removed & world.nodes.keys()):
+            for node in world.nodes.values():
+                world.call(node, "add_peer", addr)
     world.settle()
 
     nodes = list(world.nodes.values())
@@ -81,7 +86,7 @@ def _operate(world, random, step):
 def _disturb(world, random, addrs, seeds):
     addr = random.choice(addrs)
     node = world.nodes.get(addr)
-    match random.randrange(9):
+    match random.randrange(10):
         case _ if not node:
             world.start(addr, seeds)
         case 0:
@@ -100,6 +105,8 @@ def _disturb(world, random, addrs, seeds):
             world.heal()
         case 6 | 7 if node.ends:
             world.break_link(random.choice(list(node.ends.values())))
+        case 8 if random.random() < 0.3:
+            world.remove(node, random.choice(addrs))
 
 
 def main():

@@ -14,7 +14,7 @@ from keeld.director.member import Member, ring_order
 from keeld.director.messages import Event, Heartbeat, Message, Part
 
 DIAL_TIMEOUT = 3.0
-MAX_PENDING = 100_000
+MAX_PENDING = 2000  # for each node
 DECODER = msgpack.Decoder(Message)
 
 
@@ -56,6 +56,7 @@ class World:
         self.now = 0.0
         self.nodes = {}
         self.aliases = {}
+        self.removed = set()
         self.sent = Counter()  # by type of message
         self.dials = Counter()  # by address
         self._cut = set()
@@ -105,6 +106,10 @@ class World:
             side.severed = True
             self._after(self._latency(), side.node, self._reset, side)
 
+    def remove(self, node, addr):
+        self.removed.add(addr)
+        self.call(node, "remove_peer", addr)
+
     def partition(self, addrs):
         self._cut = set(addrs)
 
@@ -151,6 +156,8 @@ class World:
         nodes = sorted(nodes, key=lambda node: ring_order(node.addr))
         members = [node.ring.me for node in nodes]
         for index, node in enumerate(nodes):
+            if node.frozen_until > self.now:
+                return f"{node.addr} is frozen"
             if node.ring.members() != members:
                 return f"{node.addr} has the members {node.ring.members()}, not {members}"
             neighbours = {nodes[index - 1].addr, nodes[(index + 1) % len(nodes)].addr} - {node.addr}
@@ -225,7 +232,7 @@ class World:
 
     def _send(self, end, message):
         self.sent[type(message)] += 1
-        assert len(self._queue) < MAX_PENDING, "a storm of messages"
+        assert len(self._queue) < MAX_PENDING * len(self.nodes), "a storm of messages"
         if self.wire:
             encoded = msgpack.encode(message)
             assert len(encoded) < 256 * 1024
