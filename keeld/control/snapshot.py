@@ -43,6 +43,7 @@ async def snapshot(control: Control) -> Snapshot:
         pid=os.getpid(),
         started_at_ms=control.lifecycle.started_at_ms,
         config_hash=generation.hash,
+        startup_file=str(control.generations.file),
         config_source=str(control.generations.source),
         runtime=runtime,
         admission=Admission(

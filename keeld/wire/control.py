@@ -206,6 +206,7 @@ class Snapshot(Struct, frozen=True):
     pid: int
     started_at_ms: int
     config_hash: str
+    startup_file: str
     config_source: str
     runtime: RuntimeStatus
     admission: Admission

@@ -8,6 +8,7 @@ from dataclasses import astuple
 import pytest
 import trio
 
+from keeld.config.live import Generation, Live
 from keeld.config.load import parse
 from keeld.errors import StartupError
 from keeld.net.certificates import Certificates, check
@@ -87,7 +88,7 @@ async def test_resuming_a_session_does_not_get_round_a_revocation(state, authori
         session = await ask(server, client)
         assert not session.has_ticket
         authority.revoke("alice")
-        assert await certificates.reload(requiring(authority)) == ["control"]
+        assert await certificates.reload(Live(Generation(1, requiring(authority)))) == ["control"]
         with pytest.raises(ssl.SSLError, match="REVOKED"):
             await ask(server, client, session)
 
@@ -101,7 +102,7 @@ async def test_staging_shows_nothing_and_never_undoes_a_later_reload(state, auth
     assert certificates.context("control").verify_mode == ssl.CERT_REQUIRED
 
     commit = await certificates.stage(config)
-    await certificates.reload(config)
+    await certificates.reload(Live(Generation(1, config)))
     reloaded = certificates.context("control")
     commit()
     assert certificates.context("control") is reloaded

@@ -1,6 +1,5 @@
 """`keelctl cluster`."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from keeld.cli.ctl import report
 from keeld.cli.ctl.connection import F, control_options
 from keeld.cli.ctl.members import Node, Survey, survey
 from keeld.cli.ctl.rolling import Rollout, Step
-from keeld.cli.ctl.runtime import attribution
+from keeld.cli.ctl.runtime import attribution, echo_json
 from keeld.cli.ctl.text import Exit, Failure, one_line
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -53,7 +52,7 @@ def status(as_json: bool) -> None:
     healthy = found.topology.healthy and not ailing
     if as_json:
         issues, departed = found.topology.issues, found.ring.tombstones
-        _echo_json({"healthy": healthy, "nodes": rows, "issues": issues, "departed": departed})
+        echo_json({"healthy": healthy, "nodes": rows, "issues": issues, "departed": departed})
     else:
         for line in _status_lines(rows, found):
             click.echo(one_line(line))
@@ -98,7 +97,7 @@ def _roll(change: Callable[[Rollout], Iterator[Step]], as_json: bool, **options:
                     click.echo(one_line(line))
     code = next((step.code for step in steps if step.code), Exit.OK)
     if as_json:
-        _echo_json({"ok": not code, "nodes": steps})
+        echo_json({"ok": not code, "nodes": steps})
     elif all(step.state == "untouched" for step in steps):
         click.echo("Nothing was changed.")
     else:
@@ -115,7 +114,7 @@ def _surveyed(as_json: bool) -> Iterator[Survey]:
             yield found
     except (Failure, click.UsageError) as failure:
         if as_json:
-            _echo_json({"error": failure.message})
+            echo_json({"error": failure.message})
         raise
 
 
@@ -158,7 +157,7 @@ def _status_lines(rows: list[Row], found: Survey) -> Iterator[str]:
         )
         for row in rows
     ]
-    yield from report._table([titles, *cells])
+    yield from report.table([titles, *cells])
     yield ""
     for row in rows:
         if row.problem:
@@ -174,7 +173,3 @@ def _about(node: str, message: str) -> Iterator[str]:
     first, *rest = message.split("\n")
     yield f"{node}: {first}"
     yield from (f"  {line}" for line in rest)
-
-
-def _echo_json(reply: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(reply), indent=2))

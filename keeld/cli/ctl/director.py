@@ -10,7 +10,7 @@ import click
 from keeld.cli.ctl import director_report as report
 from keeld.cli.ctl.director_connection import connect, director_options
 from keeld.cli.ctl.refusals import Refused
-from keeld.cli.ctl.runtime import Outcome, _echo_json, _text
+from keeld.cli.ctl.runtime import Outcome, checked_text, echo_json
 from keeld.cli.ctl.text import Exit, one_line
 from keeld.client._director import DirectorClient
 from keeld.wire.director import MapQuery, Move, NewBackend
@@ -59,10 +59,10 @@ def command(group: click.Group, name: str) -> Callable[[Callable[..., Outcome]],
             except click.ClickException as failure:
                 if as_json:
                     ours = {"error": failure.message}
-                    _echo_json(failure.reply if isinstance(failure, Refused) else ours)
+                    echo_json(failure.reply if isinstance(failure, Refused) else ours)
                 raise
             if as_json:
-                _echo_json(outcome.reply)
+                echo_json(outcome.reply)
             else:
                 click.echo("\n".join(map(one_line, outcome.lines)))
             click.get_current_context().exit(outcome.code)
@@ -76,7 +76,7 @@ def command(group: click.Group, name: str) -> Callable[[Callable[..., Outcome]],
 def _name(value: str) -> str:
     if not value:
         raise ValueError("it is empty")
-    return _text(value)
+    return checked_text(value)
 
 
 backend_argument = click.argument("backend", type=_name)
@@ -123,7 +123,9 @@ def list_backends(client: DirectorClient) -> Outcome:
 @command(backends, "add")
 @click.argument("ip", type=_name)
 @click.option("--port", type=PORT, required=True)
-@click.option("--tag", type=_text, default="", metavar="TAG", help="Each tag is a ring of its own.")
+@click.option(
+    "--tag", type=checked_text, default="", metavar="TAG", help="Each tag is a ring of its own."
+)
 @click.option("--vhosts", type=VHOSTS, default=0, help="Its weight; by default 100.")
 def add_backend(client: DirectorClient, ip: str, port: int, tag: str, vhosts: int) -> Outcome:
     """Add a backend, or replace the one that was added with this IP."""

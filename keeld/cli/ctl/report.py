@@ -20,14 +20,17 @@ def snapshot(node: Snapshot) -> Iterator[str]:
     backends = node.observability.backend_health_summary
     rows = [
         ("node", f"{node.node}, {node.readiness.replace('_', ' ')}"),
-        ("process", f"keeld {node.version}, pid {node.pid}, since {_time(node.started_at_ms)}"),
+        (
+            "process",
+            f"keeld {node.version}, pid {node.pid}, since {local_time(node.started_at_ms)}",
+        ),
         ("generation", f"{node.generation}, from {node.config_source}"),
         ("runs", runs(node.runtime)),
         ("database", node.observability.quota_backend_health_summary.availability),
     ]
     if backends.healthy or backends.unhealthy:
         rows.append(("backends", f"{backends.healthy} healthy, {backends.unhealthy} unhealthy"))
-    return _table(rows)
+    return table(rows)
 
 
 def runs(status: RuntimeStatus) -> str:
@@ -71,13 +74,13 @@ def generations(retained: Iterable[RetainedGeneration]) -> Iterator[str]:
         (each.generation, each.status, "yes" if each.rollback_candidate else "no", each.note)
         for each in retained
     ]
-    return _table([("GENERATION", "STATUS", "ROLLBACK TARGET", "NOTE"), *rows])
+    return table([("GENERATION", "STATUS", "ROLLBACK TARGET", "NOTE"), *rows])
 
 
 def entries(history: Iterable[HistoryEntry]) -> Iterator[str]:
     rows = [
         (
-            _time(each.requested_at_ms),
+            local_time(each.requested_at_ms),
             each.generation,
             each.operation,
             each.status,
@@ -86,14 +89,14 @@ def entries(history: Iterable[HistoryEntry]) -> Iterator[str]:
         )
         for each in history
     ]
-    return _table([("TIME", "GENERATION", "OPERATION", "STATUS", "ACTOR", "REASON"), *rows])
+    return table([("TIME", "GENERATION", "OPERATION", "STATUS", "ACTOR", "REASON"), *rows])
 
 
-def _time(milliseconds: int) -> str:
+def local_time(milliseconds: int) -> str:
     return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _table(rows: Iterable[Iterable[object]]) -> Iterator[str]:
+def table(rows: Iterable[Iterable[object]]) -> Iterator[str]:
     cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

@@ -114,21 +114,10 @@ def _check_reload(control: DirectorClient, node: Snapshot) -> None:
 
 
 def _check_restart(control: DirectorClient, node: Snapshot) -> None:
-    _validate(control, _startup_file(control, node), Exit.OK, Exit.NEEDS_RESTART)
+    _validate(control, node.startup_file, Exit.OK, Exit.NEEDS_RESTART)
 
 
 def _validate(control: DirectorClient, file: str | None, *acceptable: Exit) -> None:
     plan = control.validate(ChangeRequest(file))
     if (code := verdict(plan)) not in acceptable:
         raise Failure("\n".join(report.rejections(plan.rejected_changes)), code)
-
-
-def _startup_file(control: DirectorClient, node: Snapshot) -> str:
-    """The active source, unless another file has been activated since the process started."""
-    entries = control.history().entries
-    changes = (entry for entry in entries if entry.status in ("active", "rolled_back"))
-    if any(change.requested_at_ms >= node.started_at_ms for change in changes):
-        for entry in entries:
-            if entry.operation == "startup":
-                return entry.config_source
-    return node.config_source

@@ -51,12 +51,12 @@ def command(act: Callable[..., Outcome]) -> click.Command:
                 outcome = act(control, **arguments)
         except click.ClickException as failure:
             if as_json:
-                _echo_json(
+                echo_json(
                     failure.reply if isinstance(failure, Refused) else {"error": failure.message}
                 )
             raise
         if as_json:
-            _echo_json(outcome.reply)
+            echo_json(outcome.reply)
         else:
             for line in outcome.lines:
                 click.echo(one_line(line))
@@ -66,7 +66,7 @@ def command(act: Callable[..., Outcome]) -> click.Command:
     return control_options(as_json(runtime.command()(run)))
 
 
-def _echo_json(reply: object) -> None:
+def echo_json(reply: object) -> None:
     # Unlike msgspec, json escapes every character that a terminal might act on.
     click.echo(json.dumps(msgspec.to_builtins(reply), indent=2))
 
@@ -78,7 +78,7 @@ def local_user() -> str:
         return f"uid {os.getuid()}"
 
 
-def _text(value: str) -> str:
+def checked_text(value: str) -> str:
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -90,13 +90,15 @@ def _path_on_node(value: str) -> str:
     """It need not exist here, so no link is followed."""
     if not value:
         raise ValueError("the path is empty")
-    return _text(str(Path(value).absolute()))
+    return checked_text(str(Path(value).absolute()))
 
 
 def attribution(act: F) -> F:
     who = "For the record; by default the local user."
-    click.option("--requested-by", type=_text, default=local_user, metavar="NAME", help=who)(act)
-    return click.option("--reason", type=_text, metavar="TEXT", help="For the record.")(act)
+    click.option("--requested-by", type=checked_text, default=local_user, metavar="NAME", help=who)(
+        act
+    )
+    return click.option("--reason", type=checked_text, metavar="TEXT", help="For the record.")(act)
 
 
 def guarded(act: F) -> F:
