@@ -323,7 +323,7 @@ class Ring:
                 self._dialing.lose(addr, now)
             else:
                 self._dialing.forget(addr)
-        standings = [entry.standing(now) for entry in news.values()]
+        standings = [entry.standing(now) for entry in news.values() if entry.worth_telling]
         for link in self._links.values():
             if link.peer:
                 self._tell(link, standings)

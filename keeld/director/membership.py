@@ -23,6 +23,7 @@ class Entry:
     state: State
     since: float
     place: tuple[int, int, int]
+    worth_telling: bool = True
 
     def standing(self, now: float) -> Standing:
         age = 0 if self.state is State.ALIVE else max(0, round(1000 * (now - self.since)))
@@ -154,7 +155,10 @@ class Membership:
             self._doubted.setdefault(addr, now + BENEFIT_OF_DOUBT)
         else:
             self._doubted.pop(addr, None)
-        self._entries[addr] = self.news[addr] = Entry(said.member, said.state, now - age, place)
+        # A stranger's tombstone stops here, or it could circle a ring that forgets it every lap.
+        worth_telling = old is not None or said.state is not State.DEAD
+        entry = Entry(said.member, said.state, now - age, place, worth_telling)
+        self._entries[addr] = self.news[addr] = entry
         return True
 
     def _make_room(self) -> bool:

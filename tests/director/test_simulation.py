@@ -1,7 +1,8 @@
 import pytest
 
 from keeld.director.gossip import Seen
-from keeld.director.messages import Event, Want
+from keeld.director.member import Member
+from keeld.director.messages import Event, Roster, Standing, State, Want
 from tests.director.simulator.chaos import simulate
 from tests.director.simulator.world import World, address
 
@@ -143,6 +144,14 @@ def test_everyone_knows_of_a_killed_node_within_a_third_of_a_second():
     for node in nodes:
         assert [addr for addr, _ in node.ring.tombstones(world.time(node))] == [dead.addr]
         assert not node.directory.backends[dead.addr].up
+
+
+def test_a_tombstone_shorter_than_a_lap_of_the_ring_does_not_circle_for_ever():
+    world = World(delay=0.2, tombstone=0.2)
+    node = world.form(10)[0]
+    stranger = Standing(Member("10.9.9.9:1", 1, 99), State.DEAD)
+    world.call(node, "receive", next(iter(node.ends)), Roster([stranger]))
+    world.settle(within=20)
 
 
 def test_a_goodbye_needs_no_verdict():

@@ -164,6 +164,8 @@ class World:
             linked = [end.other.node.addr for end in node.ends.values()]
             if sorted(linked) != sorted(neighbours):
                 return f"{node.addr} has links to {linked}, not to {neighbours}"
+            if any(end.severed for end in node.ends.values()):
+                return f"{node.addr} has yet to notice a broken link"
             if any(node.ring.link_state(n, self.time(node))[1] is None for n in neighbours):
                 return f"{node.addr} does not count its links as connected"
             if node.directory.backends != nodes[0].directory.backends:
