@@ -132,7 +132,8 @@ class Executor:
         if not self.claiming:
             return self._evicting or self.peers_claim
         lease = attempt.lease
-        return attempt.may_move and self._router.patience(lease.session, lease.pool) > 0
+        attempt.may_move = attempt.may_move and self._router.patience(lease.session, lease.pool) > 0
+        return attempt.may_move
 
     # The store calls these.
 

@@ -189,7 +189,9 @@ def test_a_restart_goes_node_by_node_and_stops_at_the_first_failure(ring):
 def test_a_killed_node_is_started_again_and_the_others_answer_meanwhile(ring):
     formed()
     os.kill(old := ring.pids()[0], signal.SIGKILL)
-    assert "dev-1" in column("node")
+    assert "dev-1" in [
+        row["node"] for row in json.loads(keelctl("cluster", "status", "--json", code=1))["nodes"]
+    ]
     [new] = eventually(lambda: re.findall(r"dev-0 is started again, with pid (\d+)", ring.output()))
     assert f"dev-0 (pid {old}) died of signal 9" in ring.output()
     formed()

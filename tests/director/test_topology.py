@@ -78,5 +78,4 @@ def test_lag_is_only_a_warning():
     assert (topology.healthy, found(topology)) == (True, {("warn", "seq-lag")})
     assert [issue.detail for issue in topology.issues] == [
         f"{B} has heard {A} at 6 of 7",
-        f"{C} has heard {A} at 0 of 7",
     ]

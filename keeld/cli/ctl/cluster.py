@@ -49,10 +49,19 @@ def status(as_json: bool) -> None:
         rows = [_row(node, found) for node in found.nodes]
     _mark_drift(rows)
     ailing = [row.node for row in rows if row.readiness in ("not_ready", "unreachable")]
+    ailing += found.absent
     healthy = found.topology.healthy and not ailing
     if as_json:
         issues, departed = found.topology.issues, found.ring.tombstones
-        echo_json({"healthy": healthy, "nodes": rows, "issues": issues, "departed": departed})
+        echo_json(
+            {
+                "healthy": healthy,
+                "nodes": rows,
+                "issues": issues,
+                "departed": departed,
+                "absent": found.absent,
+            }
+        )
     else:
         for line in _status_lines(rows, found):
             click.echo(one_line(line))
@@ -90,6 +99,12 @@ def reload(**options: Any) -> None:
 def _roll(change: Callable[[Rollout], Iterator[Step]], as_json: bool, **options: Any) -> None:
     steps = []
     with _surveyed(as_json) as found:
+        if found.absent:
+            raise Failure(
+                f"nothing was changed, since it would miss {', '.join(found.absent)}; "
+                "start what is stopped, or strike it off with `keelctl director backends remove`",
+                Exit.UNREACHABLE,
+            )
         for step in change(Rollout(found.nodes, **options)):
             steps.append(step)
             if step.detail and not as_json:

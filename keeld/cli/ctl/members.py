@@ -38,6 +38,7 @@ class Survey:
     ring: RingStatus
     topology: Topology
     nodes: list[Node]
+    absent: list[str]  # backends of keeld nodes that are not in the ring, and were not removed
 
 
 @contextmanager
@@ -57,7 +58,8 @@ def survey() -> Iterator[Survey]:
                 node.problem = Failure(str(error), Exit.UNREACHABLE)
         with ThreadPoolExecutor(32) as pool, explained(entry):
             looks = pool.map(_look, nodes)
-            found = Survey(ring, entry.topology(), list(looks))
+            absent = [backend.name for backend in entry.backends().backends if backend.dead]
+            found = Survey(ring, entry.topology(), list(looks), absent)
         yield found
 
 

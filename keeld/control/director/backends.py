@@ -39,6 +39,8 @@ def named(backends: Backends, text: str) -> list[str]:
         return [name]
     if names := [backend.name for backend in backends.values() if backend.ip == ip]:
         return names
+    if not ip and not canonical(text.rpartition(":")[0]):
+        raise Invalid(f"{text[:80]!r} is neither an IP address nor a node's ip:port")
     raise _not_found(text)
 
 

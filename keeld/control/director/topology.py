@@ -97,9 +97,10 @@ def _lags(views: dict[str, RingStatus]) -> Iterator[Issue]:
             highest[origin.addr] = max(highest.get(origin.addr, 0), origin.seq or 0)
     for addr, view in views.items():
         behind = [
-            f"{origin.addr} at {origin.seq or 0} of {highest[origin.addr]}"
+            f"{origin.addr} at {origin.seq} of {highest[origin.addr]}"
             for origin in view.members
-            if (origin.seq or 0) < highest[origin.addr]
+            # None: all its events came before this node joined, and so by anti-entropy.
+            if origin.seq is not None and origin.seq < highest[origin.addr]
         ]
         if behind:
             yield Issue("warn", "seq-lag", f"{addr} has heard {', '.join(behind)}")

@@ -106,7 +106,11 @@ BEGIN
     present := ARRAY(SELECT key FROM keeld.nodes WHERE key IN (TABLE code.connected));
     dead := ARRAY(
         SELECT key FROM keeld.nodes
-        WHERE key <> me AND key <> ALL(present) AND (home = my_home OR key = ANY(dead))
+        WHERE key <> me AND key <> ALL(present) AND (
+            key = ANY(dead)
+            -- One that was seen after the caller began has only a copy of its directory.
+            OR home = my_home AND seen_at < (SELECT since FROM keeld.nodes WHERE key = me)
+        )
     );
 
     freed := 0;

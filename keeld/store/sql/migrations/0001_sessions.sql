@@ -34,7 +34,8 @@ CREATE TABLE keeld.nodes (
     name     text NOT NULL,
     home     uuid NOT NULL,  -- its state directory, which only one process can have open
     claiming boolean NOT NULL,
-    seen_at  timestamptz NOT NULL
+    seen_at  timestamptz NOT NULL,
+    since    timestamptz NOT NULL DEFAULT now()
 );
 
 CREATE TABLE keeld.sessions (
