@@ -252,7 +252,7 @@ class Director:
         while True:
             generation, settings = self._live.generation, self._settings
             self.directory.pin_ttl = settings.pin_ttl_ms / 1000
-            self._ring._membership._tombstone = settings.tombstone_ms / 1000
+            self._ring.set_tombstone(settings.tombstone_ms / 1000)
             self._register()
             self.commit()
             family = socket.AF_INET6 if ":" in settings.address else socket.AF_INET

@@ -27,6 +27,7 @@ from keeld.director.pins import BUCKETS, Pin, Pins
 
 F = TypeVar("F", bound=Fact)
 
+MAX_LEAP = 2**48  # no ring counts so far, and a peer that claims to would use up the clock
 PARTS = 1 + BUCKETS  # for anti-entropy: the backends, then each bucket of pins
 
 
@@ -67,6 +68,7 @@ class Directory:
         self._digest = 0
         self._self: tuple[Listed, bool] | None = None
         self._unheard: deque[Pinned] | None = deque(maxlen=1000)  # moves before any peer was met
+        self._early_flushes: set[str] = set()
         self.pin_ttl = pin_ttl
         self.pins = Pins(self._is_void)
         self.backends: dict[str, Backend] = {}
@@ -126,10 +128,14 @@ class Directory:
         self._publish(Weighted(*self._stamp(), name, vhosts), now)
 
     def mark(self, name: str, now: float, at: int, *, down: bool) -> None:
+        if not down:
+            self._early_flushes.discard(name)
         self._publish(Marked(*self._stamp(), name, down, at), now)
 
     def flush(self, name: str, now: float, at: int) -> None:
         self._publish(Flushed(*self._stamp(), name), now)
+        if self._unheard is not None:
+            self._early_flushes.add(name)
         if not self.backends[name].marked_down:
             self.mark(name, now, at, down=True)
 
@@ -180,14 +186,19 @@ class Directory:
     def merge(self, facts: Iterable[Fact], now: float) -> None:
         version = self.version
         for fact in facts:
-            self._merge(fact, now)
+            if fact.clock < self.clock + MAX_LEAP:
+                self._merge(fact, now)
         if self.version != version:
             self._assert_self(now)
 
     def catch_up(self, clock: int, now: float) -> None:
-        """Learn a peer's clock. A process starts with a slow one, so the moves and kicks that it
+        """Learn a peer's clock. A process starts with a slow one, so the moves, kicks and flushes
         made before it met anyone are stamped again, lest older pins outrank them."""
-        self.clock = max(self.clock, clock)
+        if clock < self.clock + MAX_LEAP:
+            self.clock = max(self.clock, clock)
+        for name in self._early_flushes:
+            self._publish(Flushed(*self._stamp(), name), now)
+        self._early_flushes.clear()
         unheard, self._unheard = self._unheard, None
         if not unheard:
             return

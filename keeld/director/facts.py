@@ -10,6 +10,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 Clock = Annotated[int, Meta(ge=0, le=2**62)]
+Key = Annotated[int, Meta(ge=0, le=2**62)]
 Label = Annotated[str, Meta(max_length=128)]
 Vhosts = Annotated[int, Meta(ge=1, le=10_000)]
 
@@ -31,7 +32,7 @@ class Listed(Stamped, frozen=True, tag="listed"):
     port: Annotated[int, Meta(ge=1, le=65535)]
     tag: Label
     vhosts: Vhosts
-    key: int = 0  # the keeld process that registered itself so; 0 for a backend added by API
+    key: Key = 0  # the keeld process that registered itself so; 0 for a backend added by API
     removed: bool = False
 
 

@@ -133,6 +133,9 @@ class Ring:
 
     # Inputs
 
+    def set_tombstone(self, seconds: float) -> None:
+        self._membership.tombstone = seconds
+
     def tick(self, now: float) -> list[Effect]:
         self._awake += min(now - self._ticked, LONGEST_TICK)
         self._ticked = now

@@ -4,13 +4,13 @@ from ipaddress import ip_address
 
 from msgspec import Struct
 
-from keeld.director.facts import Clock, Label
+from keeld.director.facts import Clock, Key, Label
 
 
 class Member(Struct, frozen=True):
     addr: Label  # of its ring port: `ip:port`, or `[ip]:port`
     incarnation: Clock  # higher after each restart, and when it refutes its own death
-    key: int  # of its process, which the database knows by the same number
+    key: Key  # of its process, which the database knows by the same number
     node: Label = ""
     control_url: Label = ""
     version: Label = ""

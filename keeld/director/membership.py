@@ -32,7 +32,7 @@ class Entry:
 
 class Membership:
     def __init__(self, me: Member, tombstone: float, now: float) -> None:
-        self._tombstone = tombstone
+        self.tombstone = tombstone
         self._own = Entry(me, State.ALIVE, now, ring_order(me.addr))
         self._entries = {me.addr: self._own}
         self._doubted: dict[str, float] = {}
@@ -63,7 +63,7 @@ class Membership:
         return [
             (addr, now - entry.since)
             for addr, entry in sorted(self._entries.items(), key=lambda item: item[1].place)
-            if addr not in self.live and now - entry.since < self._tombstone
+            if addr not in self.live and now - entry.since < self.tombstone
         ]
 
     def is_removed(self, addr: str) -> bool:
@@ -119,7 +119,7 @@ class Membership:
         return True
 
     def _ends(self, entry: Entry) -> float:
-        return self._doubted.get(entry.member.addr, entry.since + self._tombstone)
+        return self._doubted.get(entry.member.addr, entry.since + self.tombstone)
 
     def _overrule(self, addr: str, leap: int, state: State, now: float) -> None:
         member = self._entries[addr].member

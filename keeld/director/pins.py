@@ -47,6 +47,11 @@ class Pins:
         pin = self._buckets[hash % BUCKETS].get(hash)
         return pin if pin and self._holds(pin, now) else None
 
+    def last_backend(self, hash: int) -> str | None:
+        """Also of a pin that a flush has just voided, until it is swept."""
+        pin = self._buckets[hash % BUCKETS].get(hash)
+        return pin.backend if pin else None
+
     def merge(self, fact: Pinned, now: float) -> bool:
         """Whether the fact is now the user's pin."""
         new = Pin(

@@ -26,3 +26,6 @@ def heed(directory: Directory, store: Store, executor: Executor, notice: Notice)
         case Notice("flush", backend) if backend and backend.key == store.me.key:
             executor.reconsider(lambda _: True)
             end_streams(lambda _: True)
+        case Notice("flush", backend) if backend:
+            name = backend.name
+            end_streams(lambda s: directory.pins.last_backend(user_hash(s.routing_key)) == name)
