@@ -28,6 +28,9 @@ from keeld.control.signals import obey_signals
 from keeld.director.director import Director
 from keeld.director.member import Member
 from keeld.errors import StartupError, Unavailable
+from keeld.harness.decisions import Decisions
+from keeld.harness.subagents import Subagents
+from keeld.harness.waiting import BuiltIns, sweep
 from keeld.metrics import Metrics
 from keeld.net.certificates import Certificates
 from keeld.net.listener import Listener
@@ -68,7 +71,7 @@ class Daemon:
             _serving(self._api_listener),
         ):
             with self._director.on_notice(self._heed):
-                async with _running(self._executor.run, self._begin):
+                async with _running(self._executor.run, partial(sweep, self._store), self._begin):
                     await self._drain.until_shut_down()
             await self._director.leave()
             with trio.move_on_after(1), suppress(Unavailable):
@@ -115,7 +118,9 @@ class Daemon:
             )
 
         self._providers = Providers()
-        turns = Turns(self._providers)
+        decisions, subagents = Decisions(store, live, emit), Subagents(store, live, emit)
+        sources = [BuiltIns([decisions.tool, subagents.tool])]
+        turns = Turns(self._providers, sources, decisions.approve, emit)
         self._executor = executor = Executor(store, live, turns, Router(director, store.me.key))
         self._heed = partial(heed, director.directory, store, executor)
         self._drain = drain = Drain(store, executor, director, live)
@@ -124,7 +129,17 @@ class Daemon:
             drain.begin("handoff")
 
         self._auth = auth = Auth(live, store, state)
-        node = Node(live, store, Intake(store, executor, drain, live), drain, auth, metrics, audit)
+        node = Node(
+            live,
+            store,
+            Intake(store, executor, drain, live),
+            drain,
+            auth,
+            metrics,
+            audit,
+            decisions,
+            subagents,
+        )
         self._api_listener = self._listener(
             "api",
             config.api.address,
@@ -144,7 +159,8 @@ class Daemon:
         metrics.add("store", store.statistics)
         metrics.add("director", director.statistics)
         metrics.add("runs", executor.statistics)
-        metrics.add("model", turns.statistics)
+        metrics.add("model", lambda: turns.model_counts)
+        metrics.add("tools", lambda: turns.tool_counts)
         metrics.add("generation", generations.statistics)
         metrics.add("tls", certificates.statistics)
         metrics.add("audit", audit.statistics)
@@ -218,6 +234,10 @@ def _as_member(config: Config, me: Identity) -> Member:
         control_url=f"https://{host.with_port(control.port)}" if control.enabled else "",
         version=__version__,
     )
+
+
+def emit(*_: object) -> None:
+    pass
 
 
 async def _stage_log_level(config: Config) -> Callable[[], None]:

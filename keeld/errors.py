@@ -53,6 +53,10 @@ class Busy(Refusal):
     status = 429
 
 
+class BadGateway(Refusal):
+    status = 502
+
+
 class Unavailable(Refusal):
     status = 503
 

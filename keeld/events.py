@@ -72,6 +72,22 @@ class Tokens(Record, frozen=True):
     total: int
 
 
+class Budget(Sparse, frozen=True):
+    """Marks an input as a sub-agent's task, and bounds its run."""
+
+    parent_session_id: UUID
+    max_turns: int | None = None
+    max_tokens: int | None = None
+    deadline: datetime | None = None
+
+
+class Firing(Sparse, frozen=True):
+    """Marks an input as a trigger's."""
+
+    trigger_id: str
+    idempotency_key: str
+
+
 class UserMessage(Sparse, frozen=True):
     KIND: ClassVar[str] = "user.message"
 
@@ -81,6 +97,9 @@ class UserMessage(Sparse, frozen=True):
     selection: Selection | None = None
     params: Sampling | None = None
     retry_of: int | None = None
+    output_schema: dict[str, Any] | None = None
+    subagent: Budget | None = None
+    trigger: Firing | None = None
 
 
 class AssistantMessage(Sparse, frozen=True):
@@ -103,6 +122,13 @@ class AssistantMessage(Sparse, frozen=True):
         return [block for block in self.content if isinstance(block, ToolCall)]
 
 
+class ToolStarted(Sparse, frozen=True):
+    KIND: ClassVar[str] = "tool.started"
+
+    tool_call_id: str
+    tool_name: str
+
+
 class ToolResult(Sparse, frozen=True):
     KIND: ClassVar[str] = "tool.result"
 
@@ -110,6 +136,41 @@ class ToolResult(Sparse, frozen=True):
     tool_name: str
     content: tuple[Text | Image, ...]
     is_error: bool
+
+
+class Option(Sparse, frozen=True):
+    id: str
+    label: str | None = None
+
+
+class Answer(Sparse, frozen=True):
+    credential: str  # which one the request came with; `answered_by` is only what it says
+    answered_at: datetime
+    option_id: str | None = None
+    text: str | None = None
+    answered_by: str | None = None
+
+
+DecisionStatus = Literal["open", "answered", "timed_out", "cancelled"]
+
+
+class Decision(Sparse, frozen=True):
+    """The payload of `decision.opened`, and of `decision.answered` and `decision.closed` too."""
+
+    KIND: ClassVar[str] = "decision.opened"
+
+    decision_id: UUID
+    session_id: UUID
+    request_id: str
+    kind: str
+    prompt: str
+    options: tuple[Option, ...]
+    allow_free_text: bool
+    created_at: datetime
+    deadline: datetime
+    status: DecisionStatus
+    tool_call: ToolCall | None = None  # that an approval is for
+    answer: Answer | None = None
 
 
 Ending = Literal["done", "failed", "cancelled"]
@@ -126,13 +187,24 @@ class RunFinished(Sparse, frozen=True):
     stop_reason: str
     duration_ms: int
     error: str | None = None
+    output: Any = msgspec.UNSET
 
 
-Payload = UserMessage | AssistantMessage | ToolResult | RunFinished
+Payload = UserMessage | AssistantMessage | ToolStarted | ToolResult | Decision | RunFinished
 
 _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
     payload.KIND: msgspec.json.Decoder(payload) for payload in Payload.__args__
 }
+_DECODERS |= dict.fromkeys(["decision.answered", "decision.closed"], _DECODERS[Decision.KIND])
+
+
+def decode_payload(kind: str, data: Raw | bytes) -> Payload | None:
+    """None for a kind or shape that a later release added."""
+    try:
+        payload: Payload = _DECODERS[kind].decode(data)
+    except (KeyError, msgspec.ValidationError):
+        return None
+    return payload
 
 
 class Event(Record, frozen=True):
@@ -145,12 +217,7 @@ class Event(Record, frozen=True):
     run_id: UUID | None
 
     def decode(self) -> Payload | None:
-        """The typed payload, or None for a kind or shape that a later release added."""
-        try:
-            payload: Payload = _DECODERS[self.kind].decode(self.payload)
-        except (KeyError, msgspec.ValidationError):
-            return None
-        return payload
+        return decode_payload(self.kind, self.payload)
 
 
 PartialType = Literal["assistant.delta", "thinking.delta", "reset"]

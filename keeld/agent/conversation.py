@@ -8,11 +8,14 @@ cannot fail every later run, and a cancelled order is not carried out after all.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import UUID
 
 from keeld.agent.providers.call import Message, UserTurn
 from keeld.events import (
     AssistantMessage,
+    Budget,
+    Decision,
     Event,
     RunFinished,
     Sampling,
@@ -20,9 +23,12 @@ from keeld.events import (
     Text,
     ToolCall,
     ToolResult,
+    ToolStarted,
     UserMessage,
 )
 
+OUTCOME_UNKNOWN = "Status: outcome unknown. It may or may not have taken effect, so check first."
+_NOT_RUN = "The run ended before this call had a result."
 _OVERHEAD = 400  # bytes of Python objects around an event's text
 
 
@@ -33,11 +39,17 @@ class Run:
     selection: Selection | None = None
     chosen_here: bool = False  # the selection came with one of its own inputs
     params: Sampling | None = None
+    output_schema: dict[str, Any] | None = None
+    budget: Budget | None = None
     last_reply: AssistantMessage | None = None
     turns: int = 0
     turns_on_input: int = 0  # since it last took up an input
     input_tokens: int = 0
     output_tokens: int = 0
+
+    def note_settings(self, message: UserMessage) -> None:
+        self.params = message.params or self.params
+        self.output_schema = message.output_schema or self.output_schema
 
 
 class Conversation:
@@ -45,6 +57,8 @@ class Conversation:
         self.last_seq = 0
         self.size = 0  # roughly, in memory
         self.open_calls: dict[str, ToolCall] = {}
+        self.started: set[str] = set()  # of the open calls
+        self.asked: set[str] = set()  # those for which an approval was opened
         self._messages: list[Message] = []
         self._runs: dict[UUID | None, Run] = {}
         self._selection: Selection | None = None
@@ -52,9 +66,12 @@ class Conversation:
 
     def run(self, id: UUID | None) -> Run:
         """A run with no input of its own takes up those that the last run failed to answer."""
-        return self._runs.get(id) or Run(
-            unanswered=dict(self._abandoned), selection=self._selection
-        )
+        if run := self._runs.get(id):
+            return run
+        run = Run(unanswered=dict(self._abandoned), selection=self._selection)
+        for message in self._abandoned.values():
+            run.note_settings(message)
+        return run
 
     def needs_reply(self, id: UUID) -> bool:
         return bool(self.run(id).unanswered) or (
@@ -64,7 +81,7 @@ class Conversation:
     def transcript(self, id: UUID) -> list[Message]:
         """What the model is to see next in that run."""
         unanswered = self.run(id).unanswered.values()
-        return [*self._messages, *self._missing_results(), *map(_user_turn, unanswered)]
+        return [*self._messages, *self.missing_results(), *map(_user_turn, unanswered)]
 
     def apply(self, events: Iterable[Event]) -> None:
         """Take those of `events` that continue the log."""
@@ -76,6 +93,10 @@ class Conversation:
                     self._add_input(event.run_id, event.seq, message)
                 case AssistantMessage() as message:
                     self._add_reply(event.run_id, message)
+                case ToolStarted() as started:
+                    self.started.add(started.tool_call_id)
+                case Decision(tool_call=ToolCall() as call):
+                    self.asked.add(call.id)
                 case ToolResult() as result:
                     if self.open_calls.pop(result.tool_call_id, None):
                         self._messages.append(result)
@@ -91,7 +112,8 @@ class Conversation:
         run = self._runs.setdefault(id, Run(selection=self._selection))
         run.inputs.append(seq)
         run.unanswered[seq] = message
-        run.params = message.params or run.params
+        run.note_settings(message)
+        run.budget = message.subagent or run.budget
         if message.selection:
             run.selection = self._selection = message.selection
             run.chosen_here = True
@@ -110,16 +132,28 @@ class Conversation:
         run.input_tokens += message.usage.input_tokens
         run.output_tokens += message.usage.output_tokens
 
-    def _missing_results(self) -> list[ToolResult]:
-        return [failure(call, "This call has no result.") for call in self.open_calls.values()]
+    def missing_results(self) -> list[ToolResult]:
+        """For the open calls, should the run end now."""
+        return [
+            ToolResult(
+                call.id,
+                call.name,
+                (
+                    Text(
+                        f"The run ended first. {OUTCOME_UNKNOWN}"
+                        if call.id in self.started
+                        else _NOT_RUN
+                    ),
+                ),
+                is_error=True,
+            )
+            for call in self.open_calls.values()
+        ]
 
     def _close_calls(self) -> None:
-        self._messages += self._missing_results()
-        self.open_calls = {}
-
-
-def failure(call: ToolCall, reason: str) -> ToolResult:
-    return ToolResult(call.id, call.name, (Text(reason),), is_error=True)
+        if self.open_calls or self.started or self.asked:
+            self._messages += self.missing_results()
+            self.open_calls, self.started, self.asked = {}, set(), set()
 
 
 def _user_turn(message: UserMessage) -> UserTurn:

@@ -3,17 +3,21 @@
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
 import trio
 
-from keeld.agent.conversation import Conversation, Run, failure
+from keeld.agent.conversation import Conversation, Run
 from keeld.config.live import Generation
 from keeld.events import AssistantMessage, Ending, Partial, Payload, RunFinished, Tokens
 from keeld.store.leases import Finish, Write
 from keeld.store.model import Lease
 from keeld.store.pool import through_outages
 from keeld.store.store import Store
+from keeld.wire.harness import SubagentResult, SubagentStatus
 from keeld.wire.sessions import LoadoutView
 from keeld.wire.tenants import TenantDocument
+
+OVER_BUDGET = "budgetExhausted"
 
 
 class Journal:
@@ -35,6 +39,8 @@ class Journal:
         self.conversation = conversation
         self.generation = generation
         self.ended = False  # the lease was given up
+        self.parked = False
+        self.result: SubagentResult | None = None
         self.finished: RunFinished | None = None
 
     @property
@@ -56,8 +62,8 @@ class Journal:
     def emit(self, piece: Partial) -> None:
         self._store.feed.publish_partial(self.lease.session.sid, self.conversation.last_seq, piece)
 
-    async def append(self, *events: Payload) -> None:
-        await self._write(Write(events))
+    async def append(self, *events: Payload, despite_cancel: bool = False) -> None:
+        await self._write(Write(events, despite_cancel=despite_cancel))
 
     async def finish(
         self,
@@ -66,6 +72,7 @@ class Journal:
         *,
         reply: AssistantMessage | None = None,
         error: str | None = None,
+        output: object = msgspec.UNSET,
     ) -> None:
         """End the run, with `reply` in the same commit. Check `ended`: a guide may have come."""
         run, lease = self.run, self.lease
@@ -81,6 +88,7 @@ class Journal:
             stop_reason=stop_reason,
             duration_ms=round(1000 * (trio.current_time() - lease.started)),
             error=error,
+            output=output,
         )
         loadout = LoadoutView(
             loadout_id=lease.session.agent,
@@ -90,16 +98,21 @@ class Journal:
             node=self._store.me.name,
             config_hash=self.generation.hash,
         )
-        events: list[Payload] = [
-            failure(call, f"The run ended ({status}) before this call had a result.")
-            for call in self.conversation.open_calls.values()
-        ]
-        if reply:
-            events.append(reply)
-        finish = Finish(event, loadout, self._keep())
+        result = None
+        if run.budget:
+            last = reply or run.last_reply
+            verdict: SubagentStatus = "budget_exhausted" if stop_reason == OVER_BUDGET else status
+            result = SubagentResult(verdict, last.text if last else "", event.tokens, error)
+        events: list[Payload] = [*self.conversation.missing_results(), *([reply] if reply else [])]
+        finish = Finish(event, loadout, self._keep(), result)
         await self._write(Write(events, finish, despite_cancel=status == "cancelled"))
         if self.ended:
-            self.finished = event
+            self.finished, self.result = event, result
+
+    async def park(self) -> None:
+        """Give up the lease until a nudge. Check `ended`: one may have come already."""
+        await self._write(Write(park=True))
+        self.parked = self.ended
 
     async def release(self) -> None:
         """Leave the run for another attempt."""

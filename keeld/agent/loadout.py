@@ -1,17 +1,16 @@
 """Which agent and model serve a session: the operator's file, narrowed by the tenant's document."""
 
-from fnmatch import fnmatchcase
-
 from msgspec.structs import replace
 
 from keeld.config.schema import DEFAULT_AGENT, Agent, Config
+from keeld.config.tools import matches
 from keeld.errors import Invalid
 from keeld.events import Selection
 from keeld.wire.tenants import Allowance, TenantDocument
 
 
 def allows(allowance: Allowance, name: str) -> bool:
-    return allowance.allow is None or any(fnmatchcase(name, each) for each in allowance.allow)
+    return allowance.allow is None or matches(allowance.allow, name)
 
 
 def default_agent(document: TenantDocument) -> str:

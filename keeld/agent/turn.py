@@ -1,47 +1,41 @@
 """The turn loop. Each step is decided from the log alone, so any attempt can take the next one."""
 
-import logging
-import random
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 
+import msgspec
 import trio
 from msgspec.structs import replace
 
-from keeld.agent.conversation import failure
-from keeld.agent.journal import Journal
+from keeld.agent.asking import Asker, ModelStatistics
+from keeld.agent.hooks import Emit
+from keeld.agent.journal import OVER_BUDGET, Journal
 from keeld.agent.loadout import resolve_agent, select
 from keeld.agent.providers import Providers
-from keeld.agent.providers.call import Completion, Prompt, ProviderError
+from keeld.agent.providers.call import Prompt, ProviderError
+from keeld.agent.structured import parse_output
+from keeld.agent.tools import toolbox
+from keeld.agent.tools.calls import Approve, Calls, ToolStatistics
+from keeld.agent.tools.tool import Tool, ToolSource
 from keeld.config.schema import Agent
 from keeld.errors import Invalid
-from keeld.events import AssistantMessage, Partial
-from keeld.metrics import counter
+from keeld.events import AssistantMessage
 from keeld.wire.tenants import TenantDocument
-
-log = logging.getLogger(__name__)
-
-FIRST_BACKOFF = 0.25
-MAX_BACKOFF = 30.0
-
-
-@dataclass
-class ModelStatistics:
-    calls: int = counter("Model calls that gave a whole reply")
-    failures: int = counter("Model calls that failed, whether or not they were made again")
-    input_tokens: int = counter("Tokens sent to models")
-    output_tokens: int = counter("Tokens that models wrote")
 
 
 class Turns:
     """What every run on this node works with."""
 
-    def __init__(self, providers: Providers) -> None:
+    def __init__(
+        self, providers: Providers, sources: Sequence[ToolSource], approve: Approve, emit: Emit
+    ) -> None:
         self.providers = providers
-        self.counts = ModelStatistics(0, 0, 0, 0)
-
-    def statistics(self) -> ModelStatistics:
-        return self.counts
+        self.sources = sources
+        self.approve = approve
+        self.emit = emit
+        self.model_counts = ModelStatistics(0, 0, 0, 0)
+        self.tool_counts = ToolStatistics(0, 0, 0)
 
     async def take(self, journal: Journal, should_leave: Callable[[], bool]) -> None:
         """Work until the lease is given up. `should_leave` is asked at each step boundary."""
@@ -61,35 +55,89 @@ class _Loop:
         self._config = journal.generation.config
         self._document = document
         self._should_leave = should_leave
-        self._streamed = journal.lease.attempt > 1  # viewers may hold pieces of a void reply
-        self._failing_since: float | None = None
-        self._backoff = FIRST_BACKOFF
+        self._asker = Asker(turns.providers, journal, should_leave, turns.model_counts)
 
     async def run(self) -> None:
-        while not self._journal.ended:
-            try:
-                await self._step()
-            except (Invalid, ProviderError) as error:
-                await self._journal.finish("failed", "error", error=str(error))
+        journal = self._journal
+        with trio.move_on_after(self._time_left()) as timed:
+            while not journal.ended:
+                try:
+                    await self._step()
+                except (Invalid, ProviderError) as error:
+                    await journal.finish("failed", "error", error=str(error))
+        if timed.cancelled_caught:
+            await journal.refresh()
+            while not journal.ended:
+                await journal.finish("failed", OVER_BUDGET, error="its time is up")
 
     async def _step(self) -> None:
         journal = self._journal
         conversation, run = journal.conversation, journal.run
         if not conversation.open_calls and not conversation.needs_reply(journal.lease.run_id):
-            await journal.finish("done", run.last_reply.stop_reason if run.last_reply else "stop")
+            await self._conclude(None)
         elif self._should_leave():
             await journal.release()
         elif conversation.open_calls:
-            calls = conversation.open_calls.values()
-            await journal.append(*(failure(c, f"There is no tool {c.name!r}.") for c in calls))
+            await self._use_tools(self._agent())
+        elif spent := self._spent_budget():
+            await journal.finish("failed", OVER_BUDGET, error=f"it has used up its {spent}")
         elif run.turns_on_input >= (agent := self._agent()).max_turns and not run.unanswered:
             error = f"the run reached this agent's max_turns, {agent.max_turns} model calls"
             await journal.finish("failed", "maxTurns", error=error)
         elif reply := await self._ask(agent):
-            if reply.calls or len(journal.run.unanswered) > len(reply.input_seqs):
+            if reply.calls:
                 await journal.append(reply)
             else:
-                await journal.finish("done", reply.stop_reason, reply=reply)
+                await self._conclude(reply)
+
+    async def _conclude(self, reply: AssistantMessage | None) -> None:
+        """`reply` is the last word, if that is not committed yet."""
+        journal, run = self._journal, self._journal.run
+        last = reply or run.last_reply
+        output: object = msgspec.UNSET
+        if last and run.output_schema is not None:
+            try:
+                output = await parse_output(last.text, run.output_schema)
+            except Invalid as error:
+                await journal.finish("failed", "invalidOutput", reply=reply, error=str(error))
+                return
+        await journal.finish(
+            "done", last.stop_reason if last else "stop", reply=reply, output=output
+        )
+
+    async def _use_tools(self, agent: Agent) -> None:
+        turns, journal = self._turns, self._journal
+        # As many characters as the window has tokens, so about a quarter of it.
+        window = self._config.providers[agent.provider].models[agent.model].context_window
+        room = min(agent.max_tool_output, window or agent.max_tool_output)
+        await Calls(
+            journal, await self._tools(agent), turns.approve, room, turns.tool_counts
+        ).carry_out()
+        if journal.conversation.open_calls:
+            await journal.park()
+
+    async def _tools(self, agent: Agent) -> dict[str, Tool]:
+        journal = self._journal
+        tenant, allowance = journal.lease.session.tenant, self._document.tools
+        return await toolbox.gather(
+            self._turns.sources, journal.generation, tenant, agent, allowance
+        )
+
+    def _time_left(self) -> float:
+        budget = self._journal.run.budget
+        if budget is None or budget.deadline is None:
+            return math.inf
+        return max(0, (budget.deadline - datetime.now(UTC)).total_seconds())
+
+    def _spent_budget(self) -> str | None:
+        run = self._journal.run
+        if run.budget and run.turns >= (run.budget.max_turns or math.inf):
+            return "maxTurns"
+        if run.budget and run.input_tokens + run.output_tokens >= (
+            run.budget.max_tokens or math.inf
+        ):
+            return "maxTokens"
+        return None
 
     def _agent(self) -> Agent:
         run = self._journal.run
@@ -108,8 +156,7 @@ class _Loop:
         return agent
 
     async def _ask(self, agent: Agent) -> AssistantMessage | None:
-        """None after a failure that may pass, once it is time to try again."""
-        journal = self._journal
+        journal, tools = self._journal, await self._tools(agent)
         answering = tuple(journal.run.unanswered)
         prompt = Prompt(
             provider=agent.provider,
@@ -117,13 +164,11 @@ class _Loop:
             system=agent.system_prompt,
             messages=journal.conversation.transcript(journal.lease.run_id),
             params=agent.params,
+            tools=[tool.spec for tool in tools.values()],
+            output_schema=journal.run.output_schema,
         )
-        try:
-            completion = await self._call(prompt)
-        except ProviderError as error:
-            await self._pause(prompt.provider, error)
+        if (completion := await self._asker.ask(prompt)) is None:
             return None
-        self._failing_since, self._backoff = None, FIRST_BACKOFF
         return AssistantMessage(
             role="assistant",
             content=completion.content,
@@ -133,48 +178,3 @@ class _Loop:
             model=agent.model,
             usage=completion.usage,
         )
-
-    async def _pause(self, provider: str, error: ProviderError) -> None:
-        """Raises `error` if the call is not to be made again."""
-        now = trio.current_time()
-        self._failing_since = self._failing_since or now
-        give_up = self._failing_since + self._config.providers[provider].retry_for_ms / 1000
-        again = now + max(error.retry_after or 0, random.uniform(self._backoff / 2, self._backoff))
-        if not error.transient or again > give_up:
-            raise error
-        log.warning(
-            "a model call failed, and will be made again",
-            extra={"provider": provider, "error": str(error)},
-        )
-        self._backoff = min(2 * self._backoff, MAX_BACKOFF)
-        # A pause is a step boundary: the run may leave during it, and takes guides after it.
-        with trio.move_on_at(again):
-            while not self._should_leave():  # noqa: ASYNC110 (several things decide it)
-                await trio.sleep(FIRST_BACKOFF)
-        await self._journal.refresh()
-
-    async def _call(self, prompt: Prompt) -> Completion:
-        counts = self._turns.counts
-        self._void_pieces()
-        try:
-            completion = await self._turns.providers.complete(
-                self._config.providers[prompt.provider], prompt, self._emit
-            )
-        except ProviderError:
-            counts.failures += 1
-            self._void_pieces()
-            raise
-        self._streamed = False
-        counts.calls += 1
-        counts.input_tokens += completion.usage.input_tokens
-        counts.output_tokens += completion.usage.output_tokens
-        return completion
-
-    def _emit(self, piece: Partial) -> None:
-        self._streamed = True
-        self._journal.emit(piece)
-
-    def _void_pieces(self) -> None:
-        if self._streamed:
-            self._streamed = False
-            self._journal.emit(Partial("reset"))

@@ -5,14 +5,23 @@ from uuid import UUID
 from quart_trio import QuartTrio
 
 from keeld.api.call import Access, Call, Node
-from keeld.api.routes import catalog, events, runtime, sessions, signin, tenants
+from keeld.api.routes import (
+    catalog,
+    decisions,
+    events,
+    runtime,
+    sessions,
+    signin,
+    subagents,
+    tenants,
+)
 from keeld.audit import EventType, Origin
 from keeld.errors import Busy, Forbidden, Unauthorized
 from keeld.net.routing import Request, Response, Route, build_app
 
 ROUTES = [
     route
-    for module in (sessions, events, catalog, tenants, runtime, signin)
+    for module in (sessions, events, decisions, subagents, catalog, tenants, runtime, signin)
     for route in module.routes
 ]
 LISTENER = "api"

@@ -112,6 +112,13 @@ class Auth:
             raise Unauthorized("send `Authorization: Bearer <passphrase>`, or sign in")
         return DEFAULT_TENANT
 
+    def credential(self, request: Request) -> str:
+        """Names what an authenticated request came with, for the record."""
+        settings = self._live.config.api.auth
+        if settings.mode == "header" or settings.is_off:
+            return "none" if settings.is_off else "header"
+        return "cookie" if request.bearer_token() is None else "passphrase"
+
     def check_admin(self, request: Request) -> None:
         key, token = self._live.config.api.admin_key, request.bearer_token()
         if key is None or not key.value:

@@ -7,6 +7,8 @@ from uuid import UUID
 from keeld.api.auth import Auth
 from keeld.audit import Audit
 from keeld.config.live import Live
+from keeld.harness.decisions import Decisions
+from keeld.harness.subagents import Subagents
 from keeld.metrics import Metrics
 from keeld.net.routing import Request, Routes
 from keeld.runs.drain import Drain
@@ -31,6 +33,8 @@ class Node:
     auth: Auth
     metrics: Metrics
     audit: Audit
+    decisions: Decisions
+    subagents: Subagents
 
 
 @dataclass(slots=True)

@@ -1,18 +1,12 @@
 """One session's stream across any number of connections, with no I/O."""
 
-from typing import Any
-
 import httpx2
 import msgspec
 
 from keeld.client._cluster import Cluster
 from keeld.client._errors import BadReply, Unreachable
 from keeld.client._failover import Failover
-from keeld.events import AssistantMessage, Partial, Payload, RunFinished
-
-_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
-    payload.KIND: msgspec.json.Decoder(payload) for payload in Payload.__args__
-}
+from keeld.events import AssistantMessage, Partial, Payload, RunFinished, decode_payload
 
 
 class StreamEvent(msgspec.Struct, frozen=True):
@@ -24,8 +18,7 @@ class StreamEvent(msgspec.Struct, frozen=True):
 
     def decode(self) -> Payload | None:
         """The typed payload, or None for a kind that a later release added."""
-        decoder = _DECODERS.get(self.kind)
-        return decoder.decode(self.payload) if decoder else None
+        return decode_payload(self.kind, self.payload)
 
 
 class _Drain(msgspec.Struct):

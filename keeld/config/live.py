@@ -18,7 +18,9 @@ class Generation:
     @cached_property
     def hash(self) -> str:
         """Equal on nodes that run agents alike: it leaves out secrets, and what names a node."""
-        shared = (self.config.runs, self.config.providers, self.config.agents)
+        config = self.config
+        shared = [config.runs, config.providers, config.agents, config.decisions, config.subagents]
+        shared += [config.mcp_servers, config.plugins, config.triggers]
         return hashlib.sha256(repr(shared).encode()).hexdigest()[:16]
 
 

@@ -8,6 +8,10 @@ from msgspec import Meta
 
 from keeld.config.control import Observability
 from keeld.config.director import Director
+from keeld.config.mcp import McpServer, ServerName
+from keeld.config.plugins import Plugin
+from keeld.config.tools import Approval, Patterns
+from keeld.config.triggers import Trigger
 from keeld.config.values import (
     LOOPBACK,
     Address,
@@ -135,6 +139,21 @@ class Agent(Section, frozen=True):
     system_prompt: str = ""
     params: Params = Params()
     max_turns: Count = 50
+    tools: Patterns | None = None
+    approval: Approval = ()
+    subagents: Patterns = ()
+    max_tool_output: Count = 100_000
+
+
+class Decisions(Section, frozen=True):
+    timeout_ms: Millis = 7 * 86_400_000
+
+
+class Subagents(Section, frozen=True):
+    max_depth: Annotated[int, Meta(ge=0, le=10, description="a number from 0 to 10")] = 3
+    max_children: Count = 32
+    max_tokens: Count | None = None
+    timeout_ms: Millis | None = None
 
 
 class Config(Section, frozen=True):
@@ -145,5 +164,10 @@ class Config(Section, frozen=True):
     runs: Runs = Runs()
     providers: dict[Name, Provider] = {}
     agents: dict[Name, Agent] = {}
+    decisions: Decisions = Decisions()
+    subagents: Subagents = Subagents()
+    mcp_servers: dict[ServerName, McpServer] = {}
+    plugins: dict[Name, Plugin] = {}
+    triggers: dict[Name, Trigger] = {}
     director: Director | None = None
     observability: Observability = Observability()

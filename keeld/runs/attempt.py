@@ -39,7 +39,10 @@ class Attempt:
         self._holding.cancel()
 
     async def run(self, turns: Turns, should_leave: Callable[[], bool]) -> str:
-        """Returns how it ended: as its run did, or `released`, or `lost`."""
+        """Returns how it ended: as its run did, or `parked`, `released` or `lost`."""
+        journal, session = self.journal, self.lease.session
+        if self.lease.attempt == 1:
+            turns.emit("turn.started", session, {"runId": str(self.lease.run_id)})
         with self._holding:
             try:
                 await self.journal.open()
@@ -48,9 +51,12 @@ class Attempt:
                 pass
             except* Exception:
                 log.exception("an attempt could not end its run", extra=self.log_fields())
-        if self.journal.finished:
-            return self.journal.finished.status
-        return "released" if self.journal.ended else "lost"
+        if journal.result:
+            turns.emit("subagent.finished", session, journal.result)
+        if journal.finished:
+            turns.emit("turn.finished", session, journal.finished)
+            return journal.finished.status
+        return "parked" if journal.parked else "released" if journal.ended else "lost"
 
     async def _work(self, turns: Turns, should_leave: Callable[[], bool]) -> None:
         journal, lease = self.journal, self.lease

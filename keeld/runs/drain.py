@@ -8,7 +8,7 @@ import trio
 
 from keeld.config.live import Live
 from keeld.director.director import Director
-from keeld.errors import Conflict
+from keeld.errors import Conflict, Unavailable
 from keeld.runs.executor import Executor
 from keeld.store.store import Store
 from keeld.wire.runtime import DrainMode, RuntimeStatus
@@ -41,6 +41,11 @@ class Drain:
             if subscription.is_stream:
                 subscription.close()
         log.info("draining", extra={"mode": mode, "deadline": self._deadline_at})
+
+    def admit(self) -> None:
+        """Refuse new work once the process is on its way out."""
+        if self.mode == "shutdown":
+            raise Unavailable("this node is shutting down; try again or use another", retry_after=1)
 
     def hurry(self) -> None:
         self._set_deadline(0)

@@ -30,7 +30,7 @@ SURVEY_INTERVAL = 0.25
 STALL_MARGIN = 10.0
 CLAIM_BATCH = 100
 SEE_PAST = 8  # runs at the head of the line that are still other nodes' to claim
-ENDINGS = ("done", "failed", "cancelled", "released", "lost")
+ENDINGS = ("done", "failed", "cancelled", "parked", "released", "lost")
 
 
 @dataclass(frozen=True)

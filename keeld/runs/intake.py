@@ -1,12 +1,15 @@
 """What clients ask of runs: take this input, tell me how it ends, stop."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from uuid import UUID, uuid4, uuid5
 
 import trio
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from keeld.agent.loadout import default_agent, resolve_agent, select
+from keeld.agent.structured import check_schema
 from keeld.config.live import Live
 from keeld.errors import Invalid, NotFound, Unavailable
 from keeld.events import AssistantMessage, Event, RunFinished, Sampling, UserMessage
@@ -26,6 +29,7 @@ from keeld.wire.sessions import (
 )
 
 CANCEL_PATIENCE = 5.0
+PARK_POLL_INTERVAL = 15.0  # in case the news of it is lost
 
 
 @dataclass
@@ -33,6 +37,7 @@ class _Result:
     status: RunStatus = "pending"
     reply: str = ""
     error: str | None = None
+    output: object = UNSET
 
 
 class Intake:
@@ -53,11 +58,14 @@ class Intake:
     async def post(self, session: Session, new: Input) -> InputReceipt:
         if not new.text or new.text.isspace():
             raise Invalid("`text` is blank; say something")
+        if new.output_schema is not None:
+            await check_schema(new.output_schema)
         message = UserMessage(
             text=new.text,
             request_id=new.request_id or str(uuid4()),
             delivery=new.delivery,
             selection=new.selection,
+            output_schema=new.output_schema,
             params=Sampling(new.params.temperature, new.params.max_output_tokens)
             if new.params
             else None,
@@ -77,8 +85,14 @@ class Intake:
             delivery="queue",
             selection=retry.selection,
             retry_of=seq,
+            subagent=None,
+            trigger=None,
         )
         return await self._accept(session, message, retry)
+
+    async def deliver(self, session: Session, message: UserMessage) -> Receipt:
+        """An input of keeld's own making. Its request id makes a repeat harmless."""
+        return await self._submit(session, message, may_repeat=True)
 
     async def enqueue(self, session: Session) -> None:
         await self._submit(session, None, may_repeat=False)
@@ -116,36 +130,51 @@ class Intake:
             subscription.start_at(receipt.seq)
             if not receipt.created:
                 await subscription.catch_up()
+            # Its run may be parked already, or be queued behind one that is.
+            subscription.may_be_parked |= not receipt.claimed
             result = await self._result(subscription, receipt.run_id)
         return replace(
             _receipt(message, receipt),
             run_status=result.status,
             reply=result.reply,
             error=result.error,
+            output=result.output,
         )
 
     async def _submit(
         self, session: Session, message: UserMessage | None, may_repeat: bool
     ) -> Receipt:
-        if self._drain.mode == "shutdown":
-            raise Unavailable("this node is shutting down; try again or use another", retry_after=1)
+        self._drain.admit()
         document = (await self._store.tenants.get(session.tenant)).document
         placement = self._executor.place(session, document.pool)
         return await self._store.sessions.submit(session, message, placement, may_repeat=may_repeat)
 
     async def _result(self, subscription: Subscription, run_id: UUID) -> _Result:
-        """Follow the log until the run ends. It is still `pending` if this node ends first."""
-        result = _Result()
+        """Follow the log until the run ends or parks. It is `pending` if this node ends first."""
+        result, session = _Result(), subscription.session
         while True:
-            await subscription.wait()
+            parked = False
+            if subscription.may_be_parked:
+                subscription.may_be_parked = False
+                with suppress(Unavailable):
+                    run = await self._store.sessions.run(session.tenant, session.id)
+                    if parked := run.status == "waiting":
+                        subscription.advance(run.cursor_seq)
+                        result.status = "waiting" if run.run_id == run_id else "pending"
             for item in await subscription.take():
                 match item.decode() if isinstance(item, Event) and item.run_id == run_id else None:
                     case AssistantMessage() as message:
                         result.reply = message.text
                     case RunFinished() as finished:
-                        return _Result(finished.status, result.reply, finished.error)
-            if subscription.closed:
+                        return _Result(
+                            finished.status, result.reply, finished.error, finished.output
+                        )
+            if subscription.closed or parked:
                 return result
+            if not subscription.may_be_parked:
+                with trio.move_on_after(PARK_POLL_INTERVAL) as silence:
+                    await subscription.wait()
+                subscription.may_be_parked |= silence.cancelled_caught
 
 
 def _receipt(message: UserMessage, receipt: Receipt) -> InputReceipt:

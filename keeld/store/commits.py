@@ -14,7 +14,17 @@ from keeld.errors import Busy, Unavailable
 from keeld.events import Event, Payload
 from keeld.store.batcher import Batcher
 from keeld.store.feed import Feed
-from keeld.store.model import Capacity, Claimant, Identity, Lease, Session, local_expiry
+from keeld.store.model import (
+    Capacity,
+    Claimant,
+    Identity,
+    Lease,
+    LeaseLost,
+    NoSuchSession,
+    RunCancelled,
+    Session,
+    local_expiry,
+)
 from keeld.store.pool import Pool
 from keeld.store.statements import SQL
 
@@ -23,6 +33,7 @@ MAX_QUEUED_CHANGES = 1024
 MAX_QUEUED_BYTES = 32 << 20
 
 _BUSY_PAUSES = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.5, 0.5, 0)
+_REFUSALS = {"missing": NoSuchSession, "fenced": LeaseLost, "doomed": RunCancelled}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -50,6 +61,11 @@ class Outcome(Struct):
     # Filled in here:
     events: list[Event] = []
     expires: float = 0
+
+    def check(self) -> None:
+        """Raise for the refusals that several ops share."""
+        if refusal := _REFUSALS.get(self.status):
+            raise refusal
 
 
 class _Answer(Struct):

@@ -40,6 +40,7 @@ class Subscription:
         self.cursor = after  # the last event handed out
         self.head = after  # the last event known to exist
         self.closed = False
+        self.may_be_parked = False
         self._gone = False
         self._replied = 0  # pieces from before this event are out of date
         self._events: deque[Event] = deque()
@@ -59,7 +60,7 @@ class Subscription:
             self._wake.set()
 
     async def wait(self) -> None:
-        """Until `take` may have something, or the subscription is poked or closed."""
+        """Until `take` may have something, or the run has parked, or the subscription is closed."""
         await self._wake.wait()
 
     async def take(self) -> list[Event | Partial]:
@@ -132,6 +133,10 @@ class Subscription:
             self.head = seq
             self._wake.set()
 
+    def note_parked(self) -> None:
+        self.may_be_parked = True
+        self._wake.set()
+
     def close(self) -> None:
         """Ask the reader to finish what there is and come back later."""
         self.closed = True
@@ -201,6 +206,11 @@ class Feed:
     def advance(self, sid: int, seq: int | None) -> None:
         for subscription in self._subscribers.get(sid, ()):
             subscription.advance(seq)
+
+    def note_parked(self, sid: int) -> None:
+        for subscription in self._subscribers.get(sid, ()):
+            if not subscription.is_stream:
+                subscription.note_parked()
 
     async def poll(self) -> None:
         """Ask the database about every watched log, in case word of an event was lost."""

@@ -8,9 +8,10 @@ import trio
 
 from keeld.events import AssistantMessage, Payload, RunFinished
 from keeld.store.commits import Commits, Outcome
-from keeld.store.model import Identity, Lease, LeaseLost, RunCancelled, Session, local_expiry
+from keeld.store.model import Identity, Lease, Session, local_expiry
 from keeld.store.pool import Pool
 from keeld.store.statements import SQL
+from keeld.wire.harness import SubagentResult
 from keeld.wire.sessions import LoadoutView
 
 
@@ -19,6 +20,7 @@ class Finish:
     event: RunFinished
     loadout: LoadoutView
     keep: bool  # claim the session's next run in the same commit
+    result: SubagentResult | None  # for its parent
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class Write:
     events: Sequence[Payload] = ()
     finish: Finish | None = None
     release: bool = False
+    park: bool = False  # unless it has been nudged
     despite_cancel: bool = False
 
 
@@ -93,9 +96,13 @@ class Leases:
                 "error": (finish.event.error or "").replace("\0", ""),
                 "loadout": msgspec.json.encode(finish.loadout).decode(),
                 "keep": finish.keep,
+                "verdict": finish.result and finish.result.status,
+                "result": finish.result and msgspec.json.encode(finish.result).decode(),
             }
         if write.release:
             arguments["release"] = True
+        if write.park:
+            arguments["park"] = True
         outcome = await self._commits.apply(
             "write",
             lease.session,
@@ -106,10 +113,7 @@ class Leases:
             despite_cancel=write.despite_cancel,
             **arguments,
         )
-        if outcome.status in ("fenced", "missing"):
-            raise LeaseLost
-        if outcome.status == "cancelled":
-            raise RunCancelled
+        outcome.check()
         if outcome.status == "written":
             lease.expires = max(lease.expires, outcome.expires)
         return outcome

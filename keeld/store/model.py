@@ -48,11 +48,20 @@ class Session:
     agent: str
     user: str | None
     metadata: dict[str, str]
+    parent: int | None = None
 
     @classmethod
     def of(cls, row: Row) -> "Session":
         metadata = msgspec.json.decode(row["metadata"])
-        return cls(row["sid"], row["tenant"], row["id"], row["agent"], row["user_name"], metadata)
+        return cls(
+            row["sid"],
+            row["tenant"],
+            row["id"],
+            row["agent"],
+            row["user_name"],
+            metadata,
+            row["parent"],
+        )
 
     @property
     def routing_key(self) -> str:

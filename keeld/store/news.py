@@ -6,6 +6,7 @@ that save a poll; nothing depends on their arrival. They are items divided by sp
     e<sid>:<seq>     that log has reached seq
     w<sid>:<node>    that session's run is pending, and meant for that node if one is named
     c<sid>:<epoch>   the attempt with that epoch is cancelled
+    p<sid>           that session's run has parked
     t<tenant>        that tenant has changed
     *                too much to list
 """

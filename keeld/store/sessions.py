@@ -13,7 +13,7 @@ from keeld.store.commits import Commits, Outcome
 from keeld.store.logs import Logs
 from keeld.store.model import NoSuchSession, Session
 from keeld.store.pool import Pool, Row
-from keeld.store.statements import SQL
+from keeld.store.statements import SQL, filtered
 from keeld.wire.sessions import (
     Instant,
     LoadoutView,
@@ -41,6 +41,7 @@ class Receipt:
     created: bool
     seq: int
     run_id: UUID
+    claimed: bool
 
 
 class Sessions:
@@ -108,7 +109,7 @@ class Sessions:
             request_id=message.request_id if message else None,
             may_repeat=may_repeat,
             guide=bool(message and message.delivery == "guide"),
-            title=_title(message.text) if message else "",
+            title=title(message.text) if message else "",
             claim=placement.claim,
             target=placement.target,
             queue_limit=MAX_QUEUED_RUNS,
@@ -123,13 +124,12 @@ class Sessions:
                 raise Conflict(
                     f"this requestId belongs to another input (seq {outcome.seq}); use a new one"
                 )
-        return Receipt(outcome.status != "repeat", outcome.seq, outcome.run_id)
+        return Receipt(outcome.status != "repeat", outcome.seq, outcome.run_id, bool(outcome.lease))
 
     async def cancel(self, session: Session) -> Outcome:
         """The outcome's status is the run's: `running` if there was something to cancel."""
         outcome = await self._commits.apply("cancel", session)
-        if outcome.status == "missing":
-            raise NoSuchSession
+        outcome.check()
         return outcome
 
     async def view(self, tenant: UUID, id: UUID) -> SessionView:
@@ -140,15 +140,10 @@ class Sessions:
         if wanted.after:
             updated, sid = cursors.decode(wanted.after, tuple[Instant, Seq])
         columns = {"user_name": wanted.user, "agent": wanted.agent, "status": wanted.run_status}
-        given = {column: value for column, value in columns.items() if value is not None}
-        filters = "".join(f" AND {column} = ${n}" for n, column in enumerate(given, 5))
         rows = await self._pool.fetch(
-            SQL["list_sessions"].format(filters=filters),
-            tenant,
-            cursors.bounded(updated),
-            sid,
-            wanted.limit + 1,
-            *given.values(),
+            *filtered(
+                "list_sessions", [tenant, cursors.bounded(updated), sid, wanted.limit + 1], columns
+            )
         )
         more, rows = len(rows) > wanted.limit, rows[: wanted.limit]
         cursor = cursors.encode(rows[-1]["updated_at"], rows[-1]["sid"]) if more else ""
@@ -175,7 +170,7 @@ class Sessions:
         return msgspec.json.decode(row["loadout"], type=LoadoutView)
 
 
-def _title(text: str) -> str:
+def title(text: str) -> str:
     start = text.lstrip()[: 4 * TITLE_LENGTH].replace("\0", " ")
     return " ".join(start.split())[:TITLE_LENGTH]
 
@@ -193,5 +188,6 @@ def _view(row: Row) -> SessionView:
         agent=session.agent,
         user=session.user,
         metadata=session.metadata,
+        depth=row["depth"],
         routing_key=session.routing_key,
     )

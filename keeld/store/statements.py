@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _FOLDER = Path(__file__).with_name("sql")
 
@@ -45,3 +47,11 @@ SQL = {
     for source in _read("queries").values()
     for name, _, text in (part.partition("\n") for part in source.split("-- name: ")[1:])
 }
+
+
+def filtered(name: str, arguments: list[object], filters: Mapping[str, object]) -> tuple[Any, ...]:
+    """A query and its arguments, with `{filters}` made an equality for each column that has a
+    value. Each combination is a statement of its own, and so gets the plan that suits it."""
+    given = {column: value for column, value in filters.items() if value is not None}
+    terms = [f" AND {column} = ${n}" for n, column in enumerate(given, len(arguments) + 1)]
+    return SQL[name].format(filters="".join(terms)), *arguments, *given.values()

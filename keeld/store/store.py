@@ -15,6 +15,7 @@ from keeld.errors import StartupError, Unavailable, surviving
 from keeld.metrics import counter, gauge
 from keeld.store import schema
 from keeld.store.commits import Commits
+from keeld.store.decisions import Decisions
 from keeld.store.feed import Feed
 from keeld.store.leases import Leases
 from keeld.store.logs import Logs
@@ -23,6 +24,7 @@ from keeld.store.news import MAX_RECONNECT_DELAY, News
 from keeld.store.pool import Connection, Outage, Pool
 from keeld.store.sessions import Sessions
 from keeld.store.statements import MIGRATIONS, SQL
+from keeld.store.subagents import Subagents
 from keeld.store.tenants import Tenants
 
 log = logging.getLogger(__name__)
@@ -93,6 +95,8 @@ class Store:
         self.commits = Commits(writing, me, self.feed, self._hear)
         self.sessions = Sessions(self._reading, self.commits, self.logs)
         self.tenants = Tenants(self._reading, self.commits)
+        self.decisions = Decisions(self._reading, self.commits)
+        self.subagents = Subagents(self._reading, self.commits)
         self.leases = Leases(leasing, self.commits, me, self._hear)
         self._news = News(self._direct, me, self._hear)
 
@@ -152,6 +156,8 @@ class Store:
                     claimant.offer(int(subject) if detail else None)
                 case "c" if claimant:
                     claimant.interrupt(int(subject), int(detail))
+                case "p":
+                    self.feed.note_parked(int(subject))
                 case "t":
                     self.tenants.forget(UUID(subject))
                 case "*":

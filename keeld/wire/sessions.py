@@ -1,10 +1,10 @@
 """Sessions, their inputs, runs and events."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from msgspec import Meta
+from msgspec import UNSET, Meta
 
 from keeld.events import Event, Record, Selection, Sparse
 
@@ -52,6 +52,7 @@ class SessionView(Record, frozen=True):
     user: str | None
     metadata: dict[str, str]
     routing_key: str
+    depth: int  # 0, unless it is a sub-agent
 
 
 class SessionPage(Record, frozen=True):
@@ -72,6 +73,7 @@ class Input(Body, frozen=True):
     selection: Selection | None = None
     params: InputParams | None = None
     wait: bool = False
+    output_schema: dict[str, Any] | None = None
 
 
 class Retry(Body, frozen=True):
@@ -83,7 +85,7 @@ class Retry(Body, frozen=True):
 
 
 class InputReceipt(Sparse, frozen=True):
-    """`run_status`, `reply` and `error` come only with `wait`."""
+    """`run_status`, `reply`, `error` and `output` come only with `wait`."""
 
     created: bool
     request_id: str
@@ -94,6 +96,7 @@ class InputReceipt(Sparse, frozen=True):
     run_status: RunStatus | None = None
     reply: str | None = None
     error: str | None = None
+    output: Any = UNSET
 
 
 class NewEventPayload(Body, frozen=True):

@@ -39,6 +39,7 @@ class Allowance(Body, frozen=True):
 class TenantDocument(Body, frozen=True):
     agent: AgentOverrides = AgentOverrides()
     agents: Allowance = Allowance()
+    tools: Allowance = Allowance()
     pool: Annotated[str, Meta(max_length=64, pattern=r"^[^\x00-\x1f]*$")] | None = None
 
 

@@ -26,7 +26,7 @@ async def get_capabilities(call: Call) -> Capabilities:
         api_version="v1",
         service_version=f"keeld/{__version__}",
         features={
-            "decisions": False,
+            "decisions": True,
             "hooks": False,
             "partials": True,
             "plugins": False,
@@ -34,7 +34,7 @@ async def get_capabilities(call: Call) -> Capabilities:
             "sessions.list": True,
             "settings.models": True,
             "settings.secrets": False,
-            "subagents": False,
+            "subagents": call.node.live.config.subagents.max_depth > 0,
             "triggers": False,
         },
         limits={"sessionsPageDefault": 50, "sessionsPageMax": 200, "subagentsPageMax": 200},

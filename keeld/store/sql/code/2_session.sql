@@ -10,7 +10,7 @@ BEGIN
         cursor_seq = s.cursor_seq, queued_at = s.queued_at, offered_at = s.offered_at,
         started_at = s.started_at, attempts = s.attempts, deaths = s.deaths,
         last_error = s.last_error, loadout = s.loadout, owner = s.owner, node = s.node,
-        epoch = s.epoch, step = s.step, lease_until = s.lease_until
+        nudged = s.nudged, epoch = s.epoch, step = s.step, lease_until = s.lease_until
     WHERE sid = s.sid;
 END $$;
 
@@ -63,6 +63,7 @@ BEGIN
     s.node := me.name;
     s.epoch := s.epoch + 1;
     s.step := 0;
+    s.nudged := false;
     s.lease_until := clock_timestamp() + me.lease;
     s.started_at := coalesce(s.started_at, clock_timestamp());
     s.attempts := s.attempts + 1;

@@ -62,15 +62,21 @@ BEGIN
     RETURN code.outcome(status, before, s, run);
 END $$;
 
--- Dooms the current run and those queued behind it. Only an attempt ends a run, so where there is
--- none the caller is given the lease. The outcome's run is the last of the doomed.
+-- Dooms the current run, those queued behind it, and those of all descendants. Only an attempt ends
+-- a run, so where there is none the caller is given the lease. The outcome names the last run.
 CREATE FUNCTION code.op_cancel(me code.caller, before keeld.sessions, op jsonb)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    s      keeld.sessions := before;
+    family bigint[] := code.lock_descendants(before.sid, NULL);
+    s      keeld.sessions;
 BEGIN
+    IF family IS NULL THEN
+        RETURN '{"status": "busy"}';
+    END IF;
+    PERFORM code.doom(family);
+    s := code.close_decisions(before, NULL);
     IF NOT code.is_active(s.status) THEN
-        RETURN jsonb_build_object('status', s.status);
+        RETURN code.outcome(s.status, before, s);
     END IF;
     s.doomed := 1 + cardinality(s.queue);
     IF s.status = 'running' AND s.lease_until > clock_timestamp() THEN

@@ -46,7 +46,7 @@ BEGIN
         PERFORM code.announce(concat('e', s.sid, ':', s.last_seq));
         RETURN jsonb_build_object('status', 'repeat', 'seq', s.last_seq);
     ELSIF s.doomed > 0 AND NOT (op->'despite_cancel')::boolean THEN
-        RETURN '{"status": "cancelled"}';
+        RETURN '{"status": "doomed"}';
     END IF;
     s.step := coalesce(step, s.step);
     s.lease_until := clock_timestamp() + me.lease;
@@ -55,6 +55,12 @@ BEGIN
     IF s.guide_seq > (op->'seen')::bigint AND finish IS NOT NULL THEN
         events := events - -1;
         finish := NULL;
+    END IF;
+    IF finish->>'status' <> 'done' OR finish->>'result' IS NOT NULL THEN
+        IF NOT code.tell_family(s, finish) THEN
+            RETURN '{"status": "busy"}';
+        END IF;
+        s := code.close_decisions(s, s.run_id);
     END IF;
     IF jsonb_array_length(events) > 0 THEN
         s := code.append(s, s.run_id, events);
@@ -72,6 +78,15 @@ BEGIN
         RETURN code.outcome('ended', before, code.settle(s, me, finish));
     ELSIF op ? 'release' THEN
         RETURN code.outcome('ended', before, code.offer(s));
+    ELSIF op ? 'park' AND s.nudged THEN
+        s.nudged := false;
+    ELSIF op ? 'park' THEN
+        s.status := 'waiting';
+        s.owner := NULL;
+        s.lease_until := NULL;
+        s.deaths := 0;
+        PERFORM code.announce(concat('p', s.sid));
+        RETURN code.outcome('ended', before, s);
     END IF;
     RETURN code.outcome('written', before, s);
 END $$;

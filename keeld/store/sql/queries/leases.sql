@@ -24,7 +24,7 @@ CROSS JOIN LATERAL (
     SELECT count(*) AS running FROM keeld.sessions WHERE status = 'running' AND tenant = w.tenant
 ) busy
 CROSS JOIN LATERAL (
-    SELECT sid, tenant, id, agent, user_name, metadata,
+    SELECT sid, tenant, id, agent, user_name, metadata, parent,
            extract(epoch FROM now() - offered_at)::float8 AS waited
     FROM keeld.sessions WHERE status = 'pending' AND tenant = w.tenant
     ORDER BY queued_at LIMIT $1

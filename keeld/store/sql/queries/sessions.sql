@@ -1,14 +1,13 @@
 -- name: find_session
-SELECT sid, tenant, id, agent, user_name, metadata FROM keeld.sessions WHERE tenant = $1 AND id = $2;
+SELECT sid, tenant, id, agent, user_name, metadata, parent FROM keeld.sessions WHERE tenant = $1 AND id = $2;
 
 -- name: session_by_sid
-SELECT sid, tenant, id, agent, user_name, metadata FROM keeld.sessions WHERE sid = $1;
+SELECT sid, tenant, id, agent, user_name, metadata, parent FROM keeld.sessions WHERE sid = $1;
 
 -- name: read_session
 SELECT * FROM keeld.sessions WHERE tenant = $1 AND id = $2;
 
 -- name: list_sessions
--- {filters} are equalities on fixed columns, so that each combination has a plan of its own.
 SELECT * FROM keeld.sessions
 WHERE tenant = $1 AND (updated_at, sid) < ($2, $3) {filters}
 ORDER BY updated_at DESC, sid DESC

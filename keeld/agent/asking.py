@@ -1,0 +1,91 @@
+"""Calls the model for one attempt, and decides when a failed call is made again."""
+
+import logging
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import trio
+
+from keeld.agent.journal import Journal
+from keeld.agent.providers import Providers
+from keeld.agent.providers.call import Completion, Prompt, ProviderError
+from keeld.events import Partial
+from keeld.metrics import counter
+
+log = logging.getLogger(__name__)
+
+FIRST_BACKOFF = 0.25
+MAX_BACKOFF = 30.0
+
+
+@dataclass
+class ModelStatistics:
+    calls: int = counter("Model calls that gave a whole reply")
+    failures: int = counter("Model calls that failed, whether or not they were made again")
+    input_tokens: int = counter("Tokens sent to models")
+    output_tokens: int = counter("Tokens that models wrote")
+
+
+class Asker:
+    def __init__(
+        self,
+        providers: Providers,
+        journal: Journal,
+        should_leave: Callable[[], bool],
+        counts: ModelStatistics,
+    ) -> None:
+        self._providers = providers
+        self._journal = journal
+        self._settings = journal.generation.config.providers
+        self._should_leave = should_leave
+        self._counts = counts
+        self._streamed = journal.lease.attempt > 1  # viewers may hold pieces of a void reply
+        self._failing_since: float | None = None
+        self._backoff = FIRST_BACKOFF
+
+    async def ask(self, prompt: Prompt) -> Completion | None:
+        """None after a failure that may pass, once it is time to try again."""
+        self._void_pieces()
+        try:
+            completion = await self._providers.complete(
+                self._settings[prompt.provider], prompt, self._emit
+            )
+        except ProviderError as error:
+            self._counts.failures += 1
+            self._void_pieces()
+            await self._pause(prompt.provider, error)
+            return None
+        self._streamed, self._failing_since, self._backoff = False, None, FIRST_BACKOFF
+        self._counts.calls += 1
+        self._counts.input_tokens += completion.usage.input_tokens
+        self._counts.output_tokens += completion.usage.output_tokens
+        return completion
+
+    async def _pause(self, provider: str, error: ProviderError) -> None:
+        """Raises `error` if the call is not to be made again."""
+        now = trio.current_time()
+        self._failing_since = self._failing_since or now
+        give_up = self._failing_since + self._settings[provider].retry_for_ms / 1000
+        again = now + max(error.retry_after or 0, random.uniform(self._backoff / 2, self._backoff))
+        if not error.transient or again > give_up:
+            raise error
+        log.warning(
+            "a model call failed, and will be made again",
+            extra={"provider": provider, "error": str(error)},
+        )
+        self._backoff = min(2 * self._backoff, MAX_BACKOFF)
+        # A pause is a step boundary: the run may leave during it, and takes guides after it.
+        with trio.move_on_at(again):
+            while not self._should_leave():  # noqa: ASYNC110 (several things decide it)
+                await trio.sleep(FIRST_BACKOFF)
+        await self._journal.refresh()
+
+    def _emit(self, piece: Partial) -> None:
+        self._streamed = True
+        self._journal.emit(piece)
+
+    def _void_pieces(self) -> None:
+        if self._streamed:
+            self._streamed = False
+            self._journal.emit(Partial("reset"))

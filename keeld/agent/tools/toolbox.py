@@ -1,0 +1,37 @@
+"""The tools that one agent may use for one tenant."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from uuid import UUID
+
+from keeld.agent.loadout import allows
+from keeld.agent.tools.tool import Tool, ToolSource
+from keeld.config.live import Generation
+from keeld.config.schema import Agent
+from keeld.config.tools import could_match, demands_approval, matches
+from keeld.wire.tenants import Allowance
+
+
+async def gather(
+    sources: Sequence[ToolSource],
+    generation: Generation,
+    tenant: UUID,
+    agent: Agent,
+    allowance: Allowance,
+) -> dict[str, Tool]:
+    """Calls are looked up here too, so a tool that is not offered cannot be called either."""
+
+    def wanted(prefix: str) -> bool:
+        return all(
+            each is None or could_match(each, prefix) for each in (agent.tools, allowance.allow)
+        )
+
+    tools: dict[str, Tool] = {}
+    for source in sources:
+        for tool in await source.tools(generation, tenant, wanted):
+            name = tool.spec.name
+            chosen = not tool.built_in if agent.tools is None else matches(agent.tools, name)
+            if chosen and allows(allowance, name):
+                asks = demands_approval(agent.approval, name)
+                tools.setdefault(name, replace(tool, needs_approval=True) if asks else tool)
+    return tools

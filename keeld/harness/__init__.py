@@ -1,0 +1,1 @@
+"""What surrounds the turn loop: decisions, sub-agents, triggers, plugins and hooks."""

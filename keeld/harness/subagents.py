@@ -1,0 +1,116 @@
+"""Sub-agents, started by a client or by an agent's tool."""
+
+import math
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from uuid import uuid4
+
+import msgspec
+
+from keeld.agent.hooks import Emit
+from keeld.agent.loadout import resolve_agent
+from keeld.agent.providers.call import ToolSpec
+from keeld.agent.tools.tool import Output, Tool, Use, Waiting
+from keeld.config.live import Live
+from keeld.config.schema import Config
+from keeld.config.tools import matches
+from keeld.errors import Busy, Conflict, Invalid
+from keeld.events import Budget, Event, RunFinished, UserMessage
+from keeld.store.model import Lease, Session
+from keeld.store.pool import through_outages
+from keeld.store.store import Store
+from keeld.wire.harness import Spawn, Subagent
+
+SPAWN_SUBAGENT = ToolSpec(
+    "spawn_subagent",
+    "Hand a task to a sub-agent and wait for its answer. It sees nothing of this conversation, "
+    "so say all that it needs. Several calls in one reply work side by side.",
+    {
+        "type": "object",
+        "properties": {
+            "task": {"type": "string"},
+            "agent": {"type": "string", "description": "Left out: an agent like you."},
+            "budget": {
+                "type": "object",
+                "properties": {
+                    name: {"type": "integer"} for name in ("maxTurns", "maxTokens", "timeoutMs")
+                },
+            },
+        },
+        "required": ["task"],
+    },
+)
+
+
+class Subagents:
+    def __init__(self, store: Store, live: Live, emit: Emit) -> None:
+        self._store = store
+        self._live = live
+        self._emit = emit
+        self.tool = Tool(SPAWN_SUBAGENT, self._use, math.inf, replay_safe=True, built_in=True)
+
+    async def spawn(self, parent: Session, new: Spawn) -> Subagent:
+        """With `wait`, returns once it has ended, or else when this node stops."""
+        self._store.commits.admit()
+        if new.wait:
+            self._store.feed.admit(self._live.config.api.max_streams)
+        child = await self._start(self._live.config, parent, new, None)
+        if child.task != new.task:
+            raise Conflict("this idempotencyKey belongs to another task; use a new one")
+        if not new.wait or child.result:
+            return child
+        session = await self._store.sessions.find(parent.tenant, child.id)
+        with self._store.feed.subscribe(session, 0) as log:
+            await log.catch_up()
+            while not log.closed and not any(map(_is_the_end, await log.take())):
+                await log.wait()
+        return await self._store.subagents.read(parent.tenant, child.id)
+
+    async def _use(self, use: Use) -> Output:
+        config, parent = use.generation.config, use.lease.session
+        try:
+            new = msgspec.convert(
+                use.call.arguments | {"idempotencyKey": use.idempotency_key}, Spawn
+            )
+            # Another agent may have tools that this one was not trusted with.
+            others = config.agents[parent.agent].subagents
+            if new.agent not in (None, parent.agent) and not matches(others, new.agent or ""):
+                known = [name for name in config.agents if matches(others, name)]
+                raise Invalid(f"`agent` must be one of: {', '.join([parent.agent, *known])}")
+            child = await through_outages(partial(self._start, config, parent, new, use.lease))
+        except (msgspec.ValidationError, Invalid, Busy) as error:
+            return Output.error(f"No sub-agent was started: {error}")
+        if (result := child.result) is None:
+            raise Waiting
+        if result.status == "done":
+            return Output.text(result.summary)
+        words = [f"The sub-agent ended as {result.status}.", result.error, result.summary]
+        return Output.error("\n".join(filter(None, words)))
+
+    async def _start(
+        self, config: Config, parent: Session, new: Spawn, lease: Lease | None
+    ) -> Subagent:
+        if not new.task.strip():
+            raise Invalid("`task` is blank; say what the sub-agent is to do")
+        agent, limits = new.agent or parent.agent, config.subagents
+        resolve_agent(config, (await self._store.tenants.get(parent.tenant)).document, agent)
+        timeout = _least(new.budget.timeout_ms, limits.timeout_ms)
+        budget = Budget(
+            parent_session_id=parent.id,
+            max_turns=new.budget.max_turns,
+            max_tokens=_least(new.budget.max_tokens, limits.max_tokens),
+            deadline=datetime.now(UTC) + timedelta(milliseconds=timeout) if timeout else None,
+        )
+        task = UserMessage(new.task, new.idempotency_key or str(uuid4()), subagent=budget)
+        child, created = await self._store.subagents.spawn(parent, agent, task, limits, lease)
+        if created:
+            self._emit("subagent.started", parent, child)
+        return child
+
+
+def _is_the_end(item: object) -> bool:
+    return isinstance(item, Event) and item.kind == RunFinished.KIND
+
+
+def _least(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)

@@ -1,0 +1,92 @@
+-- Decisions. Each change of one is an event in its session's log.
+
+CREATE FUNCTION code.nudge(INOUT s keeld.sessions) LANGUAGE plpgsql AS $$
+BEGIN
+    IF s.status = 'waiting' THEN
+        s.queued_at := clock_timestamp();
+        s := code.offer(s);
+    ELSE
+        s.nudged := true;
+    END IF;
+END $$;
+
+CREATE FUNCTION code.op_nudge(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE sql RETURN code.outcome('nudged', before, code.nudge(before));
+
+-- Why an op that a run sends on its own behalf must be refused, if it must.
+CREATE FUNCTION code.objection(s keeld.sessions, op jsonb) RETURNS text LANGUAGE sql
+RETURN CASE
+    WHEN op->'epoch' = 'null' THEN NULL
+    WHEN s.status <> 'running' OR s.epoch <> (op->'epoch')::bigint
+         OR s.lease_until <= clock_timestamp() THEN 'fenced'
+    WHEN s.doomed > 0 THEN 'doomed'
+END;
+
+-- Put together as text, since the operators for json stumble over \u0000.
+CREATE FUNCTION code.decision_text(d keeld.decisions) RETURNS text LANGUAGE sql STABLE
+RETURN concat(left(d.question::text, -1), ',"status":"', d.status, '"',
+              ',"answer":' || d.answer::text, '}');
+
+CREATE FUNCTION code.record_decision(INOUT s keeld.sessions, d keeld.decisions)
+LANGUAGE plpgsql AS $$
+BEGIN
+    s := code.append(s, d.run_id, jsonb_build_array(jsonb_build_array(
+        CASE d.status WHEN 'open' THEN 'decision.opened' WHEN 'answered' THEN 'decision.answered'
+                      ELSE 'decision.closed' END,
+        code.decision_text(d)
+    )));
+END $$;
+
+CREATE FUNCTION code.op_ask(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    d keeld.decisions;
+BEGIN
+    IF code.objection(before, op) IS NOT NULL THEN
+        RETURN jsonb_build_object('status', code.objection(before, op));
+    END IF;
+    INSERT INTO keeld.decisions (id, tenant, sid, run_id, request_id, deadline, question)
+    VALUES ((op->>'id')::uuid, before.tenant, before.sid,
+            CASE WHEN op->'epoch' <> 'null' THEN before.run_id END, op->>'request_id',
+            clock_timestamp() + (op->'timeout_ms')::bigint * interval '1 ms', (op->>'question')::json)
+    ON CONFLICT (sid, request_id) DO NOTHING
+    RETURNING * INTO d;
+    IF NOT FOUND THEN
+        RETURN '{"status": "repeat"}';
+    END IF;
+    RETURN code.outcome('opened', before, code.record_decision(before, d));
+END $$;
+
+-- Answers a decision, or times it out if its deadline has passed.
+CREATE FUNCTION code.op_decide(me code.caller, before keeld.sessions, op jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    s keeld.sessions;
+    d keeld.decisions;
+BEGIN
+    UPDATE keeld.decisions SET
+        status = CASE WHEN deadline > now() THEN 'answered' ELSE 'timed_out' END,
+        answer = CASE WHEN deadline > now() THEN (op->>'answer')::json END
+    WHERE id = (op->>'id')::uuid AND sid = before.sid AND status = 'open'
+      AND (op->>'answer' IS NOT NULL OR deadline <= now())
+    RETURNING * INTO d;
+    IF NOT FOUND THEN
+        RETURN '{"status": "repeat"}';
+    END IF;
+    s := code.record_decision(before, d);
+    RETURN code.outcome(d.status, before, CASE WHEN d.run_id = s.run_id THEN code.nudge(s) ELSE s END);
+END $$;
+
+-- Closes the open decisions of one run, or with no run all of the session's.
+CREATE FUNCTION code.close_decisions(INOUT s keeld.sessions, run uuid) LANGUAGE plpgsql AS $$
+DECLARE
+    d keeld.decisions;
+BEGIN
+    FOR d IN
+        UPDATE keeld.decisions SET status = 'cancelled'
+        WHERE sid = s.sid AND status = 'open' AND (run IS NULL OR run_id = run)
+        RETURNING *
+    LOOP
+        s := code.record_decision(s, d);
+    END LOOP;
+END $$;

@@ -1,0 +1,90 @@
+"""Sub-agents: sessions that another session has started."""
+
+from uuid import UUID
+
+import msgspec
+
+from keeld.config.schema import Subagents as Limits
+from keeld.errors import Busy, Conflict, Invalid, NotFound
+from keeld.events import UserMessage
+from keeld.store import cursors
+from keeld.store.commits import Commits
+from keeld.store.model import Lease, Session
+from keeld.store.pool import Pool, Row
+from keeld.store.sessions import title
+from keeld.store.statements import filtered
+from keeld.wire.harness import Subagent, SubagentFilter, SubagentPage, SubagentResult
+from keeld.wire.sessions import Seq
+
+_NEWEST = 2**62
+
+
+class Subagents:
+    def __init__(self, pool: Pool, commits: Commits) -> None:
+        self._pool = pool
+        self._commits = commits
+
+    async def spawn(
+        self, parent: Session, agent: str, task: UserMessage, limits: Limits, lease: Lease | None
+    ) -> tuple[Subagent, bool]:
+        """The child with that request id, and whether it is new. With a lease, its run waits."""
+        assert task.subagent
+        outcome = await self._commits.apply(
+            "spawn",
+            parent,
+            [task],
+            key=task.request_id,
+            agent=agent,
+            title=title(task.text),
+            task=msgspec.json.encode(task.text).decode(),
+            deadline=task.subagent.deadline,
+            max_depth=limits.max_depth,
+            max_children=limits.max_children,
+            epoch=lease.epoch if lease else None,
+        )
+        match outcome.status:
+            case "too_deep":
+                raise Invalid(f"sub-agents may be nested only {limits.max_depth} deep")
+            case "too_many":
+                most = limits.max_children
+                raise Busy(f"a session may have only {most} sub-agents at work", retry_after=1)
+            case "full":
+                raise Busy("the run queue is full; try again shortly", retry_after=1)
+            case "doomed" if lease is None:
+                raise Conflict("this session is being cancelled; try again when it has stopped")
+        outcome.check()
+        return await self._one(parent.tenant, {"a.sid": outcome.sid}), outcome.status != "repeat"
+
+    async def read(self, tenant: UUID, id: UUID) -> Subagent:
+        return await self._one(tenant, {"s.tenant": tenant, "s.id": id})
+
+    async def page(
+        self, tenant: UUID, parent: Session | None, wanted: SubagentFilter
+    ) -> SubagentPage:
+        """Newest first."""
+        (start,) = cursors.decode(wanted.after, tuple[Seq]) if wanted.after else (_NEWEST,)
+        filters = {"a.parent": parent.sid if parent else None}
+        rows = await self._pool.fetch(
+            *filtered("list_subagents", [tenant, start, wanted.limit + 1], filters)
+        )
+        more, rows = len(rows) > wanted.limit, rows[: wanted.limit]
+        cursor = cursors.encode(rows[-1]["sid"]) if more else ""
+        return SubagentPage([_view(row) for row in rows], more, cursor)
+
+    async def _one(self, tenant: UUID, key: dict[str, object]) -> Subagent:
+        if rows := await self._pool.fetch(*filtered("list_subagents", [tenant, _NEWEST, 1], key)):
+            return _view(rows[0])
+        raise NotFound("no such sub-agent")
+
+
+def _view(row: Row) -> Subagent:
+    return Subagent(
+        id=row["id"],
+        parent_session_id=row["parent_id"],
+        agent=row["agent"],
+        task=msgspec.json.decode(row["task"]),
+        status=row["status"],
+        started_at=row["started_at"],
+        ended_at=row["ended_at"],
+        result=msgspec.json.decode(row["result"] or "null", type=SubagentResult | None),
+    )
