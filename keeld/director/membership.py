@@ -147,7 +147,7 @@ class Membership:
         old = self._entries.get(addr)
         if old and _rank(said) <= _rank(old):
             return False
-        if not old and said.state is State.DEAD and age >= self._tombstone:
+        if not old and said.state is State.DEAD and age >= self.tombstone:
             return False
         if not old and len(self._entries) >= MAX_ENTRIES and not self._make_room():
             return False
