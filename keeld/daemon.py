@@ -13,6 +13,7 @@ from quart_trio import QuartTrio
 
 from keeld import __version__, logs
 from keeld.agent.providers import Providers
+from keeld.agent.tools.tool import ToolSource
 from keeld.agent.turn import Turns
 from keeld.api.app import sessions_app
 from keeld.api.auth import Auth
@@ -29,6 +30,7 @@ from keeld.director.director import Director
 from keeld.director.member import Member
 from keeld.errors import StartupError, Unavailable
 from keeld.harness.decisions import Decisions
+from keeld.harness.plugins import PluginHost
 from keeld.harness.subagents import Subagents
 from keeld.harness.waiting import BuiltIns, sweep
 from keeld.metrics import Metrics
@@ -68,6 +70,7 @@ class Daemon:
             _running(self._director.run),
             _serving(self._director_listener),
             self._providers,
+            _running(self._plugins.hooks.run),
             _serving(self._api_listener),
         ):
             with self._director.on_notice(self._heed):
@@ -118,8 +121,10 @@ class Daemon:
             )
 
         self._providers = Providers()
+        self._plugins = plugins = PluginHost(live)
+        emit = plugins.hooks.emit
         decisions, subagents = Decisions(store, live, emit), Subagents(store, live, emit)
-        sources = [BuiltIns([decisions.tool, subagents.tool])]
+        sources: list[ToolSource] = [BuiltIns([decisions.tool, subagents.tool]), plugins]
         turns = Turns(self._providers, sources, decisions.approve, emit)
         self._executor = executor = Executor(store, live, turns, Router(director, store.me.key))
         self._heed = partial(heed, director.directory, store, executor)
@@ -139,6 +144,7 @@ class Daemon:
             audit,
             decisions,
             subagents,
+            plugins,
         )
         self._api_listener = self._listener(
             "api",
@@ -154,13 +160,14 @@ class Daemon:
         sockets.close_unused()
 
         generations.is_draining = lambda: drain.mode is not None
-        for stage in (certificates.stage, audit.stage, _stage_log_level):
+        for stage in (certificates.stage, audit.stage, plugins.stage, _stage_log_level):
             generations.add_stage(stage)
         metrics.add("store", store.statistics)
         metrics.add("director", director.statistics)
         metrics.add("runs", executor.statistics)
         metrics.add("model", lambda: turns.model_counts)
         metrics.add("tools", lambda: turns.tool_counts)
+        metrics.add("hooks", plugins.hooks.statistics)
         metrics.add("generation", generations.statistics)
         metrics.add("tls", certificates.statistics)
         metrics.add("audit", audit.statistics)
@@ -234,10 +241,6 @@ def _as_member(config: Config, me: Identity) -> Member:
         control_url=f"https://{host.with_port(control.port)}" if control.enabled else "",
         version=__version__,
     )
-
-
-def emit(*_: object) -> None:
-    pass
 
 
 async def _stage_log_level(config: Config) -> Callable[[], None]:

@@ -9,6 +9,7 @@ from keeld.api.routes import (
     catalog,
     decisions,
     events,
+    plugins,
     runtime,
     sessions,
     signin,
@@ -21,7 +22,17 @@ from keeld.net.routing import Request, Response, Route, build_app
 
 ROUTES = [
     route
-    for module in (sessions, events, decisions, subagents, catalog, tenants, runtime, signin)
+    for module in (
+        sessions,
+        events,
+        decisions,
+        subagents,
+        catalog,
+        plugins,
+        tenants,
+        runtime,
+        signin,
+    )
     for route in module.routes
 ]
 LISTENER = "api"

@@ -8,6 +8,7 @@ from keeld.api.auth import Auth
 from keeld.audit import Audit
 from keeld.config.live import Live
 from keeld.harness.decisions import Decisions
+from keeld.harness.plugins import PluginHost
 from keeld.harness.subagents import Subagents
 from keeld.metrics import Metrics
 from keeld.net.routing import Request, Routes
@@ -35,6 +36,7 @@ class Node:
     audit: Audit
     decisions: Decisions
     subagents: Subagents
+    plugins: PluginHost
 
 
 @dataclass(slots=True)

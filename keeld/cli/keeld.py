@@ -86,10 +86,12 @@ def check(file: Path, instance: int | None) -> None:
 
 def _check_files(config: Config) -> None:
     from keeld import audit
+    from keeld.harness import plugins
     from keeld.net import certificates
 
     try:
         certificates.check(config)
         audit.check(config)
+        plugins.check(config)
     except StartupError as error:
         raise ConfigError(str(error)) from None

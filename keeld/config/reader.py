@@ -17,6 +17,7 @@ import msgspec
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from keeld.config.plugins import Setting
 from keeld.config.values import Address, Mistake, Network, Secret, Section
 
 MAX_FILE_BYTES = 1 << 20
@@ -99,8 +100,8 @@ class Reader:
             if not isinstance(node, SequenceNode):
                 raise _error(node, key, "expected a list, such as [one, two]")
             return tuple(self.read(n, args[0], f"{key}[{i}]") for i, n in enumerate(node.value))
-        if kind is Any:
-            return self._json(node, key)
+        if kind in (Any, Setting):
+            return self._json(node, kind, key)
         if _is_section(kind):
             return self._section(node, kind, key)
         return self._scalar(node, kind, key)
@@ -157,15 +158,17 @@ class Reader:
                 merged.value.append((name, value))
         return list({name.value: (name, value) for name, value in merged.value}.values())
 
-    def _json(self, node: Node, key: str) -> Any:
+    def _json(self, node: Node, kind: Any, key: str) -> Any:
         if isinstance(node, MappingNode):
-            return self.read(node, dict[str, Any], key)
+            return self.read(node, dict[str, kind], key)
         if isinstance(node, SequenceNode):
-            return list(self.read(node, tuple[Any, ...], key))
+            return list(self.read(node, tuple[kind, ...], key))
         if _is_null(node):
             return None
         if node.tag == f"{_STANDARD_TAG}bool":
             return self._scalar(node, bool, key)
+        if kind == Setting and re.match(r"\s*(env:|file:(?!//))", node.value):
+            return self._scalar(node, Secret, key)
         text = self._scalar(node, str, key)
         if isinstance(node, ScalarNode) and node.style is None:  # YAML 1.1 takes 1e-5 for text
             with suppress(msgspec.DecodeError):

@@ -1,6 +1,7 @@
 """What this deployment offers."""
 
 from keeld import __version__
+from keeld.agent.hooks import HOOKS
 from keeld.agent.loadout import agent_names, default_agent, resolve_agent
 from keeld.agent.providers import default_base_url
 from keeld.api.call import Access, ApiRoutes, Call
@@ -27,9 +28,9 @@ async def get_capabilities(call: Call) -> Capabilities:
         service_version=f"keeld/{__version__}",
         features={
             "decisions": True,
-            "hooks": False,
+            "hooks": True,
             "partials": True,
-            "plugins": False,
+            "plugins": True,
             "sessions.cancel": True,
             "sessions.list": True,
             "settings.models": True,
@@ -38,7 +39,7 @@ async def get_capabilities(call: Call) -> Capabilities:
             "triggers": False,
         },
         limits={"sessionsPageDefault": 50, "sessionsPageMax": 200, "subagentsPageMax": 200},
-        hooks=[],
+        hooks=list(HOOKS),
     )
 
 
