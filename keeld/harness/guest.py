@@ -38,10 +38,10 @@ class Guest:
         try:
             if inspect.iscoroutinefunction(work):
                 return await work()
-            result = await trio.to_thread.run_sync(
-                work, abandon_on_cancel=True, limiter=self._threads
+            # A plain decorator hides that a function is async, and trio refuses a bare coroutine.
+            [result] = await trio.to_thread.run_sync(
+                lambda: [work()], abandon_on_cancel=True, limiter=self._threads
             )
-            # A plain decorator hides that a function is async.
             return await result if inspect.iscoroutine(result) else result
         except BaseException as error:
             await trio.lowlevel.checkpoint_if_cancelled()  # only a true cancel passes

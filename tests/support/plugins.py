@@ -4,13 +4,12 @@ import os
 import re
 
 
-def install(folder, name, source, target="{module}:plugin"):
+def install(folder, name, source):
     """Make a distribution in `folder`, and return the environment in which a daemon finds it."""
     module, site = "plugin_" + re.sub(r"\W", "_", name), folder / "site"
     record = site / f"{module}-1.0.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     (site / f"{module}.py").write_text(source)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
-    entry = f"{name} = {target.format(module=module)}"
-    (record / "entry_points.txt").write_text(f"[keeld.plugins]\n{entry}\n")
+    (record / "entry_points.txt").write_text(f"[keeld.plugins]\n{name} = {module}:plugin\n")
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")]))}
