@@ -124,6 +124,8 @@ class Conversation:
         for seq in message.input_seqs:
             if asked := run.unanswered.pop(seq, None) or self._abandoned.get(seq):
                 self._messages.append(_user_turn(asked))
+        if not self._messages:  # its input is of a shape that this release cannot read
+            self._messages.append(UserTurn((Text("(unreadable)"),)))
         self._messages.append(message)
         self.open_calls = {call.id: call for call in message.calls}
         run.last_reply = message

@@ -184,7 +184,9 @@ class Executor:
             if self._starved:
                 self._offered.set()
         self._endings[ending] += 1
-        with suppress(ValueError):  # larger than the whole cache
+        if ending == "parked" or conversation.size > self._conversations.maxsize:
+            self._conversations.pop(sid, None)  # a wait may last for days
+        else:
             self._conversations[sid] = conversation
         if ending in ("failed", "lost"):
             error = attempt.journal.finished.error if attempt.journal.finished else "lease lost"
