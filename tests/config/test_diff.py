@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from keeld.config.diff import NEEDS_RESTART, changes, diff
+from keeld.config.director import Director
 from keeld.config.load import parse
 from keeld.config.schema import Config
 
@@ -120,7 +121,7 @@ def test_every_line_of_the_restart_table_names_a_key():
             yield prefix + name
             yield from keys(getattr(section, name), f"{prefix}{name}.")
 
-    known = list(keys(Config()))
+    known = list(keys(Config(director=Director())))
     assert [p for p in NEEDS_RESTART if not any(fnmatchcase(key, p) for key in known)] == []
 
 
