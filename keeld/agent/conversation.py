@@ -47,6 +47,11 @@ class Run:
     input_tokens: int = 0
     output_tokens: int = 0
 
+    @property
+    def tokens_left(self) -> int | None:
+        most = self.budget and self.budget.max_tokens
+        return most - self.input_tokens - self.output_tokens if most else None
+
     def note_settings(self, message: UserMessage) -> None:
         self.params = message.params or self.params
         self.output_schema = message.output_schema or self.output_schema

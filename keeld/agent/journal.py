@@ -104,7 +104,7 @@ class Journal:
             verdict: SubagentStatus = "budget_exhausted" if stop_reason == OVER_BUDGET else status
             result = SubagentResult(verdict, last.text if last else "", event.tokens, error)
         events: list[Payload] = [*self.conversation.missing_results(), *([reply] if reply else [])]
-        finish = Finish(event, loadout, self._keep(), result)
+        finish = Finish(event, loadout, self._keep(), run.turns > 0, result)
         await self._write(Write(events, finish, despite_cancel=status == "cancelled"))
         if self.ended:
             self.finished, self.result = event, result

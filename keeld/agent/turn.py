@@ -133,9 +133,7 @@ class _Loop:
         run = self._journal.run
         if run.budget and run.turns >= (run.budget.max_turns or math.inf):
             return "maxTurns"
-        if run.budget and run.input_tokens + run.output_tokens >= (
-            run.budget.max_tokens or math.inf
-        ):
+        if run.tokens_left is not None and run.tokens_left <= 0:
             return "maxTokens"
         return None
 

@@ -107,6 +107,8 @@ class Decisions:
             asked = msgspec.convert(use.call.arguments, _Question)
         except msgspec.ValidationError as error:
             return Output.error(f"Invalid arguments: {error}")
+        if not asked.question.strip():
+            return Output.error("The question is blank.")
         options = tuple(map(NewOption, dict.fromkeys(asked.options[:50])))
         new = NewDecision(asked.question, options, kind="question", allow_free_text=True)
         decision = await self._consult(use, new)

@@ -6,6 +6,7 @@ from functools import partial
 from uuid import uuid4
 
 import msgspec
+from msgspec.structs import replace
 
 from keeld.agent.hooks import Emit
 from keeld.agent.loadout import resolve_agent
@@ -67,17 +68,10 @@ class Subagents:
         return await self._store.subagents.read(parent.tenant, child.id)
 
     async def _use(self, use: Use) -> Output:
-        config, parent = use.generation.config, use.lease.session
+        known = partial(self._store.subagents.by_key, use.lease.session, use.idempotency_key)
         try:
-            new = msgspec.convert(
-                use.call.arguments | {"idempotencyKey": use.idempotency_key}, Spawn
-            )
-            # Another agent may have tools that this one was not trusted with.
-            others = config.agents[parent.agent].subagents
-            if new.agent not in (None, parent.agent) and not matches(others, new.agent or ""):
-                known = [name for name in config.agents if matches(others, name)]
-                raise Invalid(f"`agent` must be one of: {', '.join([parent.agent, *known])}")
-            child = await through_outages(partial(self._start, config, parent, new, use.lease))
+            # A child that was started stays the answer, whatever the rules have become since.
+            child = await through_outages(known) or await self._delegate(use)
         except (msgspec.ValidationError, Invalid, Busy) as error:
             return Output.error(f"No sub-agent was started: {error}")
         if (result := child.result) is None:
@@ -86,6 +80,20 @@ class Subagents:
             return Output.text(result.summary)
         words = [f"The sub-agent ended as {result.status}.", result.error, result.summary]
         return Output.error("\n".join(filter(None, words)))
+
+    async def _delegate(self, use: Use) -> Subagent:
+        config, parent = use.generation.config, use.lease.session
+        new = msgspec.convert(use.call.arguments | {"idempotencyKey": use.idempotency_key}, Spawn)
+        # Another agent may have tools that this one was not trusted with.
+        others = config.agents[parent.agent].subagents
+        if new.agent not in (None, parent.agent) and not matches(others, new.agent or ""):
+            known = [name for name in config.agents if matches(others, name)]
+            raise Invalid(f"`agent` must be one of: {', '.join([parent.agent, *known])}")
+        if use.tokens_left is not None and use.tokens_left <= 0:
+            raise Invalid("your own budget of tokens is used up")
+        budget = replace(new.budget, max_tokens=_least(new.budget.max_tokens, use.tokens_left))
+        new = replace(new, budget=budget)
+        return await through_outages(partial(self._start, config, parent, new, use.lease))
 
     async def _start(
         self, config: Config, parent: Session, new: Spawn, lease: Lease | None

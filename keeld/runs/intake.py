@@ -107,11 +107,11 @@ class Intake:
                         return CancelReceipt(session.id, "cancelled", "cancelled", cancelled=True)
         match outcome.status:
             case "idle":
-                return CancelReceipt(session.id, "idle", "idle", cancelled=False)
+                return CancelReceipt(session.id, "idle", "idle", cancelled=outcome.reached)
             case "cancelled":
                 return CancelReceipt(session.id, "cancelled", "cancelled", cancelled=True)
             case "done" | "failed" as status:
-                return CancelReceipt(session.id, "settled", status, cancelled=False)
+                return CancelReceipt(session.id, "settled", status, cancelled=outcome.reached)
         return CancelReceipt(session.id, "cancelling", "running", cancelled=True)
 
     async def _accept(

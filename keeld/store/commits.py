@@ -58,6 +58,7 @@ class Outcome(Struct):
     at: datetime | None = None
     run_id: UUID | None = None
     lease: _Grant | None = None
+    reached: bool = False  # a cancel of a session at rest found children or decisions
     # Filled in here:
     events: list[Event] = []
     expires: float = 0

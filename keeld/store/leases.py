@@ -20,6 +20,7 @@ class Finish:
     event: RunFinished
     loadout: LoadoutView
     keep: bool  # claim the session's next run in the same commit
+    used_tools: bool  # so it may leave children or open decisions behind
     result: SubagentResult | None  # for its parent
 
 
@@ -96,6 +97,7 @@ class Leases:
                 "error": (finish.event.error or "").replace("\0", ""),
                 "loadout": msgspec.json.encode(finish.loadout).decode(),
                 "keep": finish.keep,
+                "used_tools": finish.used_tools,
                 "verdict": finish.result and finish.result.status,
                 "result": finish.result and msgspec.json.encode(finish.result).decode(),
             }

@@ -58,6 +58,12 @@ class Subagents:
     async def read(self, tenant: UUID, id: UUID) -> Subagent:
         return await self._one(tenant, {"s.tenant": tenant, "s.id": id})
 
+    async def by_key(self, parent: Session, key: str) -> Subagent | None:
+        try:
+            return await self._one(parent.tenant, {"a.parent": parent.sid, "a.key": key})
+        except NotFound:
+            return None
+
     async def page(
         self, tenant: UUID, parent: Session | None, wanted: SubagentFilter
     ) -> SubagentPage:

@@ -169,3 +169,13 @@ def test_structured_output_is_validated(lab, agent):
     )
     assert "outputSchema" in ok(refused, 400)["error"]
     assert len(replies(lab.node.events(session))) == 3
+
+
+def test_an_approved_call_does_not_wait_for_a_slow_sibling(lab):
+    slow, approved = Call("act", {"name": "slow", "hold": True}), Call("risk", {"name": "prompt"})
+    lab.model.script(calling(slow, approved))
+    lab.node.say(session := lab.node.session(), "go")
+    ok(answer(lab.node, *eventually(lambda: open_decisions(lab.node, session))))
+    eventually(lambda: lab.acting.keys("prompt"))
+    lab.acting.free("slow")
+    assert results(lab.node.settled(session)) == ["did prompt", "did slow"]

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import trio
@@ -17,6 +18,7 @@ from keeld.store.model import LeaseLost, NoSuchSession, RunCancelled
 log = logging.getLogger(__name__)
 
 MAX_PARALLEL = 16
+RETRY_INTERVAL = 1.0
 MAX_IMAGES = 4
 MAX_IMAGE_BYTES = 3_750_000  # 5 MB once in base64, the most that Anthropic takes
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -51,11 +53,16 @@ class Calls:
                 nursery.start_soon(self._settle, call, limiter, room)
 
     async def _settle(self, call: ToolCall, limiter: trio.CapacityLimiter, room: int) -> None:
-        try:
-            async with limiter:
-                output = await self._perform(call)
-        except Waiting:
-            return
+        while True:
+            with suppress(Waiting):
+                async with limiter:
+                    output = await self._perform(call)
+                break
+            # The run cannot park while other calls are at work, so no nudge would bring us back.
+            with trio.move_on_after(RETRY_INTERVAL):
+                while limiter.borrowed_tokens:  # noqa: ASYNC110 (a limiter has no event for this)
+                    await trio.sleep(0.01)
+                return
         self.counts.calls += 1
         self.counts.errors += output.is_error
         result = ToolResult(call.id, call.name, _bounded(output, room), output.is_error)
@@ -70,7 +77,7 @@ class Calls:
             return Output.error(f"There is no tool {call.name!r} here.")
         if call.malformed is not None:
             return Output.error("The arguments were not a JSON object, so nothing was done.")
-        use = Use(call, journal.lease, journal.generation)
+        use = Use(call, journal.lease, journal.generation, journal.run.tokens_left)
         # Once a person has been asked, a change of the rules does not take the matter from them.
         if (tool.needs_approval or call.id in conversation.asked) and (
             refusal := await self.approve(use)
@@ -84,7 +91,7 @@ class Calls:
             problem = f"The call timed out after {tool.timeout:g} s."
         except (Waiting, LeaseLost, NoSuchSession, RunCancelled):
             raise
-        except Exception:
+        except (Exception, SystemExit):
             log.exception("a tool failed on a bug", extra={"tool": call.name})
             problem = "The tool failed with an internal error."
         self.counts.unknown += not tool.replay_safe

@@ -18,6 +18,7 @@ class Use:
     call: ToolCall
     lease: Lease
     generation: Generation
+    tokens_left: int | None = None  # of a sub-agent's budget
 
     @property
     def idempotency_key(self) -> str:

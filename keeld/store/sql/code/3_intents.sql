@@ -76,7 +76,8 @@ BEGIN
     PERFORM code.doom(family);
     s := code.close_decisions(before, NULL);
     IF NOT code.is_active(s.status) THEN
-        RETURN code.outcome(s.status, before, s);
+        RETURN code.outcome(s.status, before, s)
+            || jsonb_build_object('reached', family <> '{}' OR s.last_seq > before.last_seq);
     END IF;
     s.doomed := 1 + cardinality(s.queue);
     IF s.status = 'running' AND s.lease_until > clock_timestamp() THEN

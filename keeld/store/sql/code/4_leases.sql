@@ -56,7 +56,7 @@ BEGIN
         events := events - -1;
         finish := NULL;
     END IF;
-    IF finish->>'status' <> 'done' OR finish->>'result' IS NOT NULL THEN
+    IF (finish->'used_tools')::boolean OR finish->>'result' IS NOT NULL THEN
         IF NOT code.tell_family(s, finish) THEN
             RETURN '{"status": "busy"}';
         END IF;

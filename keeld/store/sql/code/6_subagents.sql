@@ -48,7 +48,7 @@ BEGIN
         active := ARRAY(
             WITH RECURSIVE family (sid) AS (
                 SELECT sid FROM keeld.subagents
-                WHERE parent = root AND (run IS NULL OR parent_run = run)
+                WHERE parent = root AND (run IS NULL OR parent_run = run AND status = 'running')
                 UNION ALL
                 SELECT a.sid FROM family JOIN keeld.subagents a ON a.parent = family.sid
             )
@@ -92,7 +92,7 @@ BEGIN
             RETURN false;
         END IF;
     END IF;
-    IF finish->>'status' <> 'done' THEN
+    IF (finish->'used_tools')::boolean THEN
         orphans := code.lock_descendants(s.sid, s.run_id);
         IF orphans IS NULL THEN
             RETURN false;
