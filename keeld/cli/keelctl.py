@@ -6,9 +6,14 @@ from keeld import __version__
 from keeld.cli.ctl.chat import chat
 from keeld.cli.ctl.cluster import cluster
 from keeld.cli.ctl.connection import all_connection_options
+from keeld.cli.ctl.decisions import decisions
 from keeld.cli.ctl.director import director
 from keeld.cli.ctl.director_connection import token_before_command
+from keeld.cli.ctl.plugins import plugins
 from keeld.cli.ctl.runtime import runtime
+from keeld.cli.ctl.sessions import sessions
+from keeld.cli.ctl.subagents import subagents
+from keeld.cli.ctl.triggers import triggers
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -21,8 +26,13 @@ def main() -> None:
 
 main.add_command(chat)
 main.add_command(cluster)
+main.add_command(decisions)
 main.add_command(director)
+main.add_command(plugins)
 main.add_command(runtime)
+main.add_command(sessions)
+main.add_command(subagents)
+main.add_command(triggers)
 
 if __name__ == "__main__":
     main(prog_name="keelctl")

@@ -5,8 +5,11 @@ Replies are the types of `keeld.wire`, and payloads those of `keeld.events`.
 
 from keeld.client._drivers import AsyncDriver, AsyncStream, Driver, Stream
 from keeld.client._errors import ApiError, BadReply, KeelError, Unreachable
-from keeld.client._routes import Id, Routes, TenantConfig, subscription
+from keeld.client._ids import Id
+from keeld.client._routes import Routes
+from keeld.client._sessions import subscription
 from keeld.client._subscription import StreamEvent
+from keeld.client._tenants import TenantConfig
 
 __all__ = [
     "ApiError",

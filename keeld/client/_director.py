@@ -1,10 +1,9 @@
 """The director API of one node, on either of its listeners, for keelctl."""
 
-from urllib.parse import quote
-
 from keeld.client._control import ControlClient
 from keeld.client._drivers import operation
 from keeld.client._exchange import Call
+from keeld.client._ids import segment
 from keeld.wire.director import (
     BackendList,
     Dump,
@@ -23,9 +22,7 @@ from keeld.wire.director import (
 
 
 def _path(*segments: str) -> str:
-    # A bare "." or ".." would be resolved as part of the path.
-    encoded = (quote(segment, safe="").replace(".", "%2E") for segment in segments)
-    return "/api/director/" + "/".join(encoded)
+    return "/api/director/" + "/".join(map(segment, segments))
 
 
 class DirectorClient(ControlClient):

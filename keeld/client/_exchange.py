@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import httpx2
 import msgspec
@@ -34,6 +34,8 @@ class Call(Generic[R]):
     also: int | None = None
     # For a call that the node holds open: whether this reply is the one waited for.
     until: Callable[[R], bool] | None = None
+    # If it is not: a read to make first. When that one's `until` holds, the reply stands.
+    unless: "Callable[[R], Call[Any]] | None" = None
     # In place of the client's own.
     timeout: float | None = None
 
@@ -53,12 +55,13 @@ class Exchange(Generic[R]):
         self._call = call
         self._failover = Failover(cluster, first_only=call.local)
         self._probing = False
+        self._check: Call[Any] | None = None  # what `unless` gave, until it is answered
 
     def pause(self) -> float:
         return self._failover.pause()
 
     def request(self) -> httpx2.Request:
-        call, url = self._call, self._failover.url
+        call, url = self._check or self._call, self._failover.url
         extensions = {"timeout": self._cluster._timeouts(call.timeout, streaming=False)}
         if self._probing:
             return httpx2.Request("GET", f"{url}/v1/health", extensions=extensions)
@@ -76,22 +79,29 @@ class Exchange(Generic[R]):
         )
 
     def answered(self, response: httpx2.Response) -> None:
-        call, failover = self._call, self._failover
+        call, failover = self._check or self._call, self._failover
         probed, self._probing = self._probing, False
         if not response.is_success and response.status_code != call.also:
             failover.refused(response, repeatable=call.repeatable)
             return
-        failover.answered()
         if probed:
+            failover.answered()
             return
         try:
-            self.reply = msgspec.json.decode(response.content, type=call.reply)
+            reply = msgspec.json.decode(response.content, type=call.reply)
         except ValueError as error:
+            if not response.is_success:  # a gateway's, with the same status as `also`
+                failover.refused(response, repeatable=call.repeatable)
+                return
             raise BadReply(
                 f"{failover.url} did not answer {call.method} {call.path} as keeld does: {error}"
             ) from None
-        self.done = call.until is None or call.until(self.reply)
-        if not self.done:  # the node is draining, and let go of us early
+        failover.answered()
+        if call is self._call:
+            self.reply = reply
+        self.done = call.until is None or call.until(reply)
+        self._check = call.unless(reply) if call.unless and not self.done else None
+        if not (self.done or self._check):  # the node is draining, and let go of us early
             failover.move_on(_ASK_AGAIN_AFTER)
 
     def broke(self, error: httpx2.RequestError) -> None:

@@ -85,6 +85,12 @@ def test_nodes_that_all_answer_early_are_not_asked_in_a_tight_loop(client, monke
     assert exchange.pause() > 0
 
 
+def test_a_gateways_502_is_not_taken_for_a_failed_subagent(client):
+    exchange = Exchange(client, Call("GET", "/read", Enqueued, also=502))
+    exchange.answered(Response(502, html="Bad Gateway"))
+    assert (exchange.done, exchange.request().url) == (False, f"{B}/read")
+
+
 def test_a_stream_passes_on_unknown_events_and_skips_unknown_frames(client):
     read = Subscription(client, "/", 4, True).read
     event = read(ServerSentEvent("novelty", '{"a":1}', "5"))

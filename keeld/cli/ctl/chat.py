@@ -3,13 +3,13 @@
 import io
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from uuid import UUID, uuid4
 
 import click
 
 from keeld.cli.ctl.connection import connect, connection_options
-from keeld.cli.ctl.conversation import Conversation
+from keeld.cli.ctl.conversation import BUSY, Conversation
 from keeld.cli.ctl.screen import PROMPT, Plain, Terminal
 from keeld.cli.ctl.text import Failure
 from keeld.client import ApiError, Client
@@ -39,6 +39,7 @@ def chat(
 
     With MESSAGE, print one reply and leave; "-" reads the message from standard input.
     Without it, each line typed or piped in is a message. Ctrl-C cancels a reply, and Ctrl-D leaves.
+    Approvals and questions need a terminal. Without one, chat says how to answer and exits.
     """
     if session and (agent or user):
         raise click.UsageError("--agent and --user are for a new session; drop them or --session")
@@ -51,7 +52,7 @@ def chat(
     interactive = message is None and sys.stdin.isatty()
     screen = Terminal() if sys.stdout.isatty() else Plain()
 
-    with connect() as client:
+    with _any_failure_is_one(), connect() as client:
         providers = _first_contact(client)
         client.on_retry = lambda error: screen.status(f"{error}; trying again")
         resumed = client.session(session) if session else None
@@ -67,6 +68,7 @@ def chat(
             screen,
             session,
             after=after,
+            busy=resumed is not None and resumed.run_status in BUSY,
             everything=everything,
             echoes={provider.provider_id for provider in providers if provider.api.type == "echo"},
         )
@@ -92,6 +94,14 @@ def chat(
         finally:
             if exists:
                 screen.note(f"To resume: keelctl chat --session {session}")
+
+
+@contextmanager
+def _any_failure_is_one() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise Failure(failure.message) from None
 
 
 def _turn(

@@ -9,10 +9,11 @@ import click
 import msgspec
 
 from keeld.cli.ctl import report
+from keeld.cli.ctl.command import echo_json
 from keeld.cli.ctl.connection import F, control_options
 from keeld.cli.ctl.members import Node, Survey, survey
 from keeld.cli.ctl.rolling import Rollout, Step
-from keeld.cli.ctl.runtime import attribution, echo_json
+from keeld.cli.ctl.runtime import attribution
 from keeld.cli.ctl.text import Exit, Failure, one_line
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from keeld.cli.ctl.settings import Settings
-from keeld.cli.ctl.text import Failure, inert
+from keeld.cli.ctl.text import Exit, Failure, inert
 from keeld.client import ApiError, Client, KeelError, Unreachable
 from keeld.client._control import ControlClient
 
@@ -20,6 +20,7 @@ DEFAULT_CONTROL_URL = "https://127.0.0.1:9902"
 CONTROL_TIMEOUT = 45.0  # a node takes up to 30 s to check that it could start again
 
 _FLAGS = "keelctl.connection"
+_EXITS = {401: Exit.DENIED, 403: Exit.DENIED, 409: Exit.CONFLICT}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -75,13 +76,14 @@ def connect() -> Iterator[Client]:
         try:
             yield client
         except Unreachable as error:
-            raise Failure(f"{error}\n{_remedy(error)}") from None
+            raise Failure(f"{error}\n{_remedy(error)}", Exit.UNREACHABLE) from None
         except ApiError as error:
             hint = (
                 "\nCredentials come from --password-file or KEEL_PASSWORD, and --tenant, "
                 "or from a profile that has this URL."
             )
-            raise Failure(f"{error}{hint if error.status == 401 else ''}") from None
+            code = _EXITS.get(error.status, Exit.REJECTED)
+            raise Failure(f"{error}{hint if error.status == 401 else ''}", code) from None
         except KeelError as error:
             raise Failure(str(error)) from None
 
@@ -94,7 +96,7 @@ def build_client(url: tuple[str, ...] = (), **flags: Any) -> Client:
         password=settings.secret("password"),
         admin_key=settings.secret("admin_key"),
         tenant=settings.get("tenant"),
-        tls=settings.tls() if secure else None,
+        tls=settings.tls() if secure or flags.get("ca_file") else None,
         patience=0,  # someone is waiting; a command that can outlast an outage raises this
     )
 

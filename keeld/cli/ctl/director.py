@@ -1,17 +1,13 @@
 """`keelctl director`."""
 
-import functools
-from collections.abc import Callable
 from itertools import chain
-from typing import Any
 
 import click
 
 from keeld.cli.ctl import director_report as report
+from keeld.cli.ctl.command import Commands, Outcome, checked_name, checked_text
 from keeld.cli.ctl.director_connection import connect, director_options
-from keeld.cli.ctl.refusals import Refused
-from keeld.cli.ctl.runtime import Outcome, checked_text, echo_json
-from keeld.cli.ctl.text import Exit, one_line
+from keeld.cli.ctl.text import Exit
 from keeld.client._director import DirectorClient
 from keeld.wire.director import MapQuery, Move, NewBackend
 
@@ -47,40 +43,9 @@ def ring() -> None:
     """The members of the ring."""
 
 
-def command(group: click.Group, name: str) -> Callable[[Callable[..., Outcome]], click.Command]:
-    """Give the function a client, and print its outcome for people or as JSON."""
-
-    def register(act: Callable[..., Outcome]) -> click.Command:
-        @functools.wraps(act)
-        def run(as_json: bool, **arguments: Any) -> None:
-            try:
-                with connect() as client:
-                    outcome = act(client, **arguments)
-            except click.ClickException as failure:
-                if as_json:
-                    ours = {"error": failure.message}
-                    echo_json(failure.reply if isinstance(failure, Refused) else ours)
-                raise
-            if as_json:
-                echo_json(outcome.reply)
-            else:
-                click.echo("\n".join(map(one_line, outcome.lines)))
-            click.get_current_context().exit(outcome.code)
-
-        as_json = click.option("--json", "as_json", is_flag=True, help="Print the node's reply.")
-        return director_options(as_json(group.command(name)(run)))
-
-    return register
-
-
-def _name(value: str) -> str:
-    if not value:
-        raise ValueError("it is empty")
-    return checked_text(value)
-
-
-backend_argument = click.argument("backend", type=_name)
-user_argument = click.argument("user", type=_name)
+command = Commands(connect, director_options)
+backend_argument = click.argument("backend", type=checked_name)
+user_argument = click.argument("user", type=checked_name)
 
 
 @command(director, "status")
@@ -98,8 +63,10 @@ def dump(client: DirectorClient) -> Outcome:
 
 
 @command(director, "map")
-@click.option("--user", type=_name, metavar="USER", help="Say where this user goes.")
-@click.option("--tag", type=_name, metavar="TAG", help="Look only among backends with this tag.")
+@click.option("--user", type=checked_name, metavar="USER", help="Say where this user goes.")
+@click.option(
+    "--tag", type=checked_name, metavar="TAG", help="Look only among backends with this tag."
+)
 @click.option("--pin", is_flag=True, help="Keep the user there.")
 def map_users(client: DirectorClient, user: str | None, tag: str | None, pin: bool) -> Outcome:
     """List the pins, or look up one user."""
@@ -121,7 +88,7 @@ def list_backends(client: DirectorClient) -> Outcome:
 
 
 @command(backends, "add")
-@click.argument("ip", type=_name)
+@click.argument("ip", type=checked_name)
 @click.option("--port", type=PORT, required=True)
 @click.option(
     "--tag", type=checked_text, default="", metavar="TAG", help="Each tag is a ring of its own."
@@ -170,8 +137,8 @@ def flush(client: DirectorClient, backend: str) -> Outcome:
 
 @command(users, "move")
 @user_argument
-@click.option("--backend", type=_name, metavar="IP:PORT", help="Where to; a name will do.")
-@click.option("--ip", type=_name, metavar="IP", help="With --port, in place of --backend.")
+@click.option("--backend", type=checked_name, metavar="IP:PORT", help="Where to; a name will do.")
+@click.option("--ip", type=checked_name, metavar="IP", help="With --port, in place of --backend.")
 @click.option("--port", type=PORT)
 def move(
     client: DirectorClient, user: str, backend: str | None, ip: str | None, port: int | None
@@ -202,14 +169,14 @@ def ring_status(client: DirectorClient, everyone: bool) -> Outcome:
 
 
 @command(ring, "add")
-@click.argument("addr", type=_name)
+@click.argument("addr", type=checked_name)
 def add_peer(client: DirectorClient, addr: str) -> Outcome:
     """Dial a peer's ring port until this node restarts. To keep it, see director.peers."""
     return Outcome(client.add_peer(addr), [f"Dialling {addr}."])
 
 
 @command(ring, "remove")
-@click.argument("addr", type=_name)
+@click.argument("addr", type=checked_name)
 def remove_peer(client: DirectorClient, addr: str) -> Outcome:
     """Keep a peer out of the ring until it is added again or restarts."""
     return Outcome(client.remove_peer(addr), [f"Removed {addr}."])

@@ -93,7 +93,11 @@ def entries(history: Iterable[HistoryEntry]) -> Iterator[str]:
 
 
 def local_time(milliseconds: int) -> str:
-    return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return instant(datetime.fromtimestamp(milliseconds / 1000, UTC))
+
+
+def instant(time: datetime | None) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if time else ""
 
 
 def table(rows: Iterable[Iterable[object]]) -> Iterator[str]:

@@ -1,33 +1,22 @@
 """`keelctl runtime`."""
 
-import functools
-import getpass
-import json
-import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from keeld.cli.ctl import procedures, report
+from keeld.cli.ctl.command import Commands, Outcome, checked_text, local_user
 from keeld.cli.ctl.connection import F, build_control_client, control_options, from_flags
-from keeld.cli.ctl.refusals import Refused, explained, verdict
-from keeld.cli.ctl.text import Exit, one_line
+from keeld.cli.ctl.refusals import explained, verdict
+from keeld.cli.ctl.text import one_line
 from keeld.client._control import ControlClient
 from keeld.wire.control import ChangeRequest, RestartRequest, RollbackRequest
 from keeld.wire.runtime import Drain, DrainMode
 
 GENERATION = click.IntRange(0, 2**53)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    reply: object
-    lines: Iterable[str]
-    code: Exit = Exit.OK
 
 
 @click.group()
@@ -41,49 +30,13 @@ def runtime() -> None:
     """
 
 
-def command(act: Callable[..., Outcome]) -> click.Command:
-    """Give `act` a client, and print its outcome for people or as JSON."""
-
-    @functools.wraps(act)
-    def run(as_json: bool, **arguments: Any) -> None:
-        try:
-            with from_flags(build_control_client) as control, explained(control):
-                outcome = act(control, **arguments)
-        except click.ClickException as failure:
-            if as_json:
-                echo_json(
-                    failure.reply if isinstance(failure, Refused) else {"error": failure.message}
-                )
-            raise
-        if as_json:
-            echo_json(outcome.reply)
-        else:
-            for line in outcome.lines:
-                click.echo(one_line(line))
-        click.get_current_context().exit(outcome.code)
-
-    as_json = click.option("--json", "as_json", is_flag=True, help="Print the node's reply.")
-    return control_options(as_json(runtime.command()(run)))
+@contextmanager
+def _connect() -> Iterator[ControlClient]:
+    with from_flags(build_control_client) as control, explained(control):
+        yield control
 
 
-def echo_json(reply: object) -> None:
-    # Unlike msgspec, json escapes every character that a terminal might act on.
-    click.echo(json.dumps(msgspec.to_builtins(reply), indent=2))
-
-
-def local_user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
-        return f"uid {os.getuid()}"
-
-
-def checked_text(value: str) -> str:
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise ValueError("not UTF-8 text") from None
-    return value
+command = Commands(_connect, control_options)(runtime)
 
 
 def _path_on_node(value: str) -> str:

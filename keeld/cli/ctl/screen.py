@@ -2,8 +2,8 @@
 
 import sys
 import termios
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import click
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from keeld.cli.ctl.text import inert
+from keeld.cli.ctl.text import inert, one_line
 from keeld.events import Partial
 
 PROMPT = "> "
@@ -32,6 +32,18 @@ class Plain:
             yield
         finally:
             self._status = ""
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether a person can both read a question and answer it."""
+        return sys.stdin.isatty() and sys.stderr.isatty()
+
+    @contextmanager
+    def asking(self, lines: Iterable[str]) -> Iterator[None]:
+        """Within `working()`: put a question on standard error, and leave the cursor alone."""
+        for line in lines:
+            click.echo(one_line(line), err=True)
+        yield
 
     def status(self, text: str) -> None:
         """Why the wait is longer than usual."""
@@ -69,15 +81,31 @@ class Terminal(Plain):
         self._console = Console(markup=False, emoji=False, highlight=False)
         self._spinner = Spinner("dots", style="dim")
         self._draft = ""
+        self._animation = ExitStack()
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        live = Live(self, console=self._console, transient=True, refresh_per_second=20)
         try:
-            with _typing_hidden(), live:
+            with self._animation:
+                self._animate()
                 yield
         finally:
             self._draft = self._status = ""
+
+    @contextmanager
+    def asking(self, lines: Iterable[str]) -> Iterator[None]:
+        self._animation.close()
+        try:
+            with super().asking(lines):
+                yield
+        finally:
+            self._animate()
+
+    def _animate(self) -> None:
+        self._animation.enter_context(_typing_hidden())
+        self._animation.enter_context(
+            Live(self, console=self._console, transient=True, refresh_per_second=20)
+        )
 
     def status(self, text: str) -> None:
         self._status = text

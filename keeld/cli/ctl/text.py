@@ -1,5 +1,7 @@
 """Other people's text, made safe for a terminal, and how a command ends."""
 
+import json
+import unicodedata
 from enum import IntEnum
 
 import click
@@ -9,6 +11,12 @@ _CONTROLS: dict[int, str | None] = {
     **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
     ord("\r"): None,
 }
+_LAYOUT = {
+    ord("\n"): "\N{SYMBOL FOR LINE FEED}",
+    # Separators, and the embeddings, overrides and isolates that reorder the rest of a line.
+    **dict.fromkeys([*range(0x2028, 0x202F), *range(0x2066, 0x206A)], "\N{REPLACEMENT CHARACTER}"),
+}
+_BLANKS = "\u115f\u1160\u2800\u3164\uffa0"  # they count as printable, and leave no mark
 
 
 def inert(text: str) -> str:
@@ -18,7 +26,29 @@ def inert(text: str) -> str:
 
 def one_line(text: str) -> str:
     """For a row of a listing, where a line break could pass for another row."""
-    return inert(text).replace("\n", "\N{SYMBOL FOR LINE FEED}")
+    return inert(text).translate(_LAYOUT)
+
+
+def short(text: str, width: int = 100) -> str:
+    """The beginning of it, on one line."""
+    text = " ".join(text.split())
+    return one_line(text if len(text) <= width else text[: width - 1] + "…")
+
+
+def exact(value: object, indent: int | None = None) -> str:
+    """JSON that hides nothing: what is invisible, or may change the order, is an escape."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    escapes = {ord(char): json.dumps(char)[1:-1] for char in set(text) if _may_deceive(char)}
+    return text.translate(escapes)
+
+
+def _may_deceive(char: str) -> bool:
+    return char != "\n" and (
+        not char.isprintable()
+        or char in _BLANKS
+        or unicodedata.category(char) in ("Mn", "Me")
+        or unicodedata.bidirectional(char) in ("R", "AL", "AN")
+    )
 
 
 class Exit(IntEnum):
