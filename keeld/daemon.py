@@ -16,7 +16,7 @@ from keeld.agent.providers import Providers
 from keeld.agent.tools.tool import ToolSource
 from keeld.agent.turn import Turns
 from keeld.api.app import sessions_app
-from keeld.api.auth import Auth
+from keeld.api.auth import Auth, Guesses
 from keeld.api.call import Node
 from keeld.audit import Audit
 from keeld.config.director import Director as DirectorSettings
@@ -32,6 +32,9 @@ from keeld.errors import StartupError, Unavailable
 from keeld.harness.decisions import Decisions
 from keeld.harness.plugins import PluginHost
 from keeld.harness.subagents import Subagents
+from keeld.harness.triggers.firings import Firings
+from keeld.harness.triggers.roster import Roster
+from keeld.harness.triggers.scheduler import Scheduler
 from keeld.harness.waiting import BuiltIns, sweep
 from keeld.metrics import Metrics
 from keeld.net.certificates import Certificates
@@ -74,7 +77,9 @@ class Daemon:
             _serving(self._api_listener),
         ):
             with self._director.on_notice(self._heed):
-                async with _running(self._executor.run, partial(sweep, self._store), self._begin):
+                async with _running(
+                    self._executor.run, partial(sweep, self._store), self._triggers.run, self._begin
+                ):
                     await self._drain.until_shut_down()
             await self._director.leave()
             with trio.move_on_after(1), suppress(Unavailable):
@@ -133,11 +138,16 @@ class Daemon:
         if invocation.paused:
             drain.begin("handoff")
 
+        intake = Intake(store, executor, drain, live)
+        roster = Roster(live, plugins.triggers)
+        firings = Firings(store, roster, intake.create_session, intake.deliver, emit)
+        self._triggers = Scheduler(store, firings, on_duty=lambda: executor.claiming)
+
         self._auth = auth = Auth(live, store, state)
         node = Node(
             live,
             store,
-            Intake(store, executor, drain, live),
+            intake,
             drain,
             auth,
             metrics,
@@ -145,6 +155,8 @@ class Daemon:
             decisions,
             subagents,
             plugins,
+            firings,
+            Guesses(),
         )
         self._api_listener = self._listener(
             "api",

@@ -15,6 +15,7 @@ from keeld.api.routes import (
     signin,
     subagents,
     tenants,
+    triggers,
 )
 from keeld.audit import EventType, Origin
 from keeld.errors import Busy, Forbidden, Unauthorized
@@ -29,6 +30,7 @@ ROUTES = [
         subagents,
         catalog,
         plugins,
+        triggers,
         tenants,
         runtime,
         signin,

@@ -4,12 +4,13 @@ import enum
 from dataclasses import dataclass
 from uuid import UUID
 
-from keeld.api.auth import Auth
+from keeld.api.auth import Auth, Guesses
 from keeld.audit import Audit
 from keeld.config.live import Live
 from keeld.harness.decisions import Decisions
 from keeld.harness.plugins import PluginHost
 from keeld.harness.subagents import Subagents
+from keeld.harness.triggers.firings import Firings
 from keeld.metrics import Metrics
 from keeld.net.routing import Request, Routes
 from keeld.runs.drain import Drain
@@ -37,6 +38,8 @@ class Node:
     decisions: Decisions
     subagents: Subagents
     plugins: PluginHost
+    firings: Firings
+    webhook_guesses: Guesses  # apart, so that a sender with a wrong token locks out no user
 
 
 @dataclass(slots=True)

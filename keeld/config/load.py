@@ -61,6 +61,9 @@ def complete(config: Config) -> Config:
         if model not in providers[provider].models:
             raise _not_among(f"agents.{name}.model", model, providers[provider].models)
         agents[name] = replace(agent, provider=provider, model=model)
+    for name, trigger in config.triggers.items():
+        if trigger.agent and trigger.agent not in agents:
+            raise _not_among(f"triggers.{name}.agent", trigger.agent, agents)
     # systemd lists one directory for each StateDirectory= entry.
     fallback = os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or ".keeld"
     node = replace(config.node, state_dir=config.node.state_dir or Path(fallback).absolute())

@@ -26,6 +26,7 @@ from keeld.store.sessions import Sessions
 from keeld.store.statements import MIGRATIONS, SQL
 from keeld.store.subagents import Subagents
 from keeld.store.tenants import Tenants
+from keeld.store.triggers import Triggers
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +98,7 @@ class Store:
         self.tenants = Tenants(self._reading, self.commits)
         self.decisions = Decisions(self._reading, self.commits)
         self.subagents = Subagents(self._reading, self.commits)
+        self.triggers = Triggers(self._reading, self.commits)
         self.leases = Leases(leasing, self.commits, me, self._hear)
         self._news = News(self._direct, me, self._hear)
 

@@ -36,7 +36,7 @@ async def get_capabilities(call: Call) -> Capabilities:
             "settings.models": True,
             "settings.secrets": False,
             "subagents": call.node.live.config.subagents.max_depth > 0,
-            "triggers": False,
+            "triggers": True,
         },
         limits={"sessionsPageDefault": 50, "sessionsPageMax": 200, "subagentsPageMax": 200},
         hooks=list(HOOKS),

@@ -1,0 +1,151 @@
+"""A firing is stored, and then delivered as an input. Either step may be repeated."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from uuid import UUID, uuid4, uuid5
+
+from keeld.agent.hooks import Emit
+from keeld.errors import Busy, Conflict, Refusal, Unavailable
+from keeld.events import Firing, UserMessage
+from keeld.harness.triggers.roster import Entry, Roster
+from keeld.harness.triggers.schedule import Cron
+from keeld.store.model import Session
+from keeld.store.sessions import Receipt
+from keeld.store.store import Store
+from keeld.store.triggers import Standing, Step, StoredFiring
+from keeld.wire.sessions import NewSession
+from keeld.wire.triggers import FireResult, FiringSource, FiringView, TriggerView
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Occasion:
+    source: FiringSource
+    key: str | None = None
+    reason: str | None = None
+    data: str = ""  # follows the prompt
+    topic: str | None = None  # firings that share one share a session
+
+
+class Firings:
+    def __init__(
+        self,
+        store: Store,
+        roster: Roster,
+        create_session: Callable[[UUID, NewSession], Awaitable[Session]],
+        deliver: Callable[[Session, UserMessage], Awaitable[Receipt]],
+        emit: Emit,
+    ) -> None:
+        self.roster = roster
+        self._rows = store.triggers
+        self._create_session = create_session
+        self._deliver = deliver
+        self._emit = emit
+
+    async def fire(self, trigger: Entry, occasion: Occasion) -> FireResult:
+        if not trigger.settings.enabled:
+            raise Conflict(f"this trigger is disabled; set triggers.{trigger.id}.enabled to true")
+        firing, is_new = await self.start(trigger, occasion)
+        if firing.status == "failed":
+            raise Conflict(f"the trigger cannot fire: {firing.error}")
+        return FireResult(
+            trigger.id, firing.status, firing.key, firing.session, not is_new, firing.seq
+        )
+
+    async def start(
+        self, trigger: Entry, occasion: Occasion, step: Step | None = None
+    ) -> tuple[StoredFiring, bool]:
+        """Returns the firing, as far as it has got, and whether it is a new one."""
+        firing, is_new = await self._rows.record(_firing(trigger, occasion), step)
+        if is_new:
+            self._emit("trigger.before", None, _news(trigger.id, firing))
+        return (firing if firing.delayed else await self.finish(firing)), is_new
+
+    async def finish(self, firing: StoredFiring) -> StoredFiring:
+        """Deliver it if it is pending. It stays so if there is no room, or no database."""
+        if not (firing.message and firing.message.trigger):
+            return firing
+        id, session = firing.message.trigger.trigger_id, None
+        try:
+            new = NewSession(firing.session, firing.agent, metadata={"trigger": id})
+            session = await self._create_session(firing.tenant, new)
+            receipt = await self._deliver(session, firing.message)
+            firing = replace(firing, status="fired", seq=receipt.seq)
+        except (Busy, Unavailable):
+            with suppress(Unavailable):
+                await self._rows.delay(firing)
+            return firing
+        except Refusal as refusal:
+            firing = replace(firing, status="failed", error=str(refusal))
+            log.warning("a trigger could not fire", extra={"id": id, "error": firing.error})
+        with suppress(Unavailable):  # then whoever takes it next settles it
+            if await self._rows.settle(firing):
+                self._emit("trigger.after", session, _news(id, firing))
+        return firing
+
+    async def views(self, tenant: UUID) -> list[TriggerView]:
+        own = {each.uid: each for each in self.roster.entries().values() if each.tenant == tenant}
+        standings, audits = await self._rows.standings(own), await self._rows.audits(own)
+        return [_view(trigger, standings[uid], audits[uid]) for uid, trigger in own.items()]
+
+
+def _firing(trigger: Entry, occasion: Occasion) -> StoredFiring:
+    key, settings = occasion.key or str(uuid4()), trigger.settings
+    text = f"{settings.prompt}\n\n{occasion.data}" if occasion.data else settings.prompt
+    request_id = str(uuid5(trigger.uid, f"request {key}"))
+    return StoredFiring(
+        trigger=trigger.uid,
+        key=key,
+        tenant=trigger.tenant,
+        session=_session_id(trigger, key, occasion.topic),
+        agent=settings.agent,
+        source=occasion.source,
+        reason=occasion.reason,
+        message=UserMessage(text, request_id, trigger=Firing(trigger.id, key)),
+    )
+
+
+def _session_id(trigger: Entry, key: str, topic: str | None) -> UUID:
+    if topic:
+        return uuid5(trigger.uid, f"topic {topic}")
+    if not (name := trigger.settings.session):
+        return uuid5(trigger.uid, f"key {key}")
+    try:
+        return UUID(name)
+    except ValueError:
+        return uuid5(trigger.tenant, f"session {name}")
+
+
+def _news(id: str, firing: StoredFiring) -> dict[str, object]:
+    return {
+        "triggerId": id,
+        "tenantId": str(firing.tenant),
+        "sessionId": str(firing.session),
+        "idempotencyKey": firing.key,
+        "source": firing.source,
+        "status": firing.status,
+        "seq": firing.seq,
+        "error": firing.error,
+    }
+
+
+def _view(trigger: Entry, standing: Standing, audit: list[FiringView]) -> TriggerView:
+    settings, schedule, due = trigger.settings, trigger.schedule, None
+    if schedule and settings.enabled:
+        through = standing.through if standing.schedule == str(schedule) else None
+        due = schedule.after(through or standing.now)
+    return TriggerView(
+        id=trigger.id,
+        kind="cron" if settings.cron else "interval" if settings.interval_ms else "webhook",
+        prompt=settings.prompt,
+        enabled=settings.enabled,
+        fires=standing.fires,
+        failures=standing.failures,
+        audit=audit,
+        schedule=schedule.text if schedule else None,
+        timezone=schedule.timezone if isinstance(schedule, Cron) else None,
+        next_fire_at=due,
+    )
