@@ -139,7 +139,7 @@ class Daemon:
             drain.begin("handoff")
 
         intake = Intake(store, executor, drain, live)
-        roster = Roster(live, plugins.triggers)
+        roster = Roster(config, plugins.triggers)
         firings = Firings(store, roster, intake.create_session, intake.deliver, emit)
         self._triggers = Scheduler(store, firings, on_duty=lambda: executor.claiming)
 
@@ -172,7 +172,7 @@ class Daemon:
         sockets.close_unused()
 
         generations.is_draining = lambda: drain.mode is not None
-        for stage in (certificates.stage, audit.stage, plugins.stage, _stage_log_level):
+        for stage in (certificates.stage, audit.stage, plugins.stage, roster.stage, _stage_log_level):
             generations.add_stage(stage)
         metrics.add("store", store.statistics)
         metrics.add("director", director.statistics)

@@ -47,7 +47,7 @@ async def receive_webhook(call: Call, trigger_id: str) -> Reply[FireReceipt | No
     """Fire a trigger with any text as its data. It takes the trigger's own token or signature."""
     node, request = call.node, call.request
     node.drain.admit()
-    trigger = node.firings.roster.entries().get(trigger_id)
+    trigger = node.firings.roster.entries.get(trigger_id)
     settings = (trigger and trigger.settings.webhook) or _NOBODYS
     body = await request.read(MAX_BODY)
     guess = request.bearer_token()

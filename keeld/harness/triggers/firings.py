@@ -87,7 +87,7 @@ class Firings:
         return firing
 
     async def views(self, tenant: UUID) -> list[TriggerView]:
-        own = {each.uid: each for each in self.roster.entries().values() if each.tenant == tenant}
+        own = {each.uid: each for each in self.roster.entries.values() if each.tenant == tenant}
         standings, audits = await self._rows.standings(own), await self._rows.audits(own)
         return [_view(trigger, standings[uid], audits[uid]) for uid, trigger in own.items()]
 

@@ -1,21 +1,18 @@
 """The triggers of the generation in force: the operator's, and those of its plugins."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from uuid import UUID, uuid5
 
 import msgspec
 
-from keeld.config.live import Generation, Live
 from keeld.config.schema import Config
 from keeld.config.triggers import Trigger
-from keeld.config.values import Mistake
-from keeld.errors import NotFound
+from keeld.config.values import Mistake, Name
+from keeld.errors import NotFound, StartupError
 from keeld.harness.triggers.schedule import Schedule, schedule_of
 from keeld.store.tenants import DEFAULT_TENANT
-
-log = logging.getLogger(__name__)
 
 Contributed = Callable[[Config], Mapping[str, Mapping[str, object]]]
 
@@ -30,33 +27,29 @@ class Entry:
 
 
 class Roster:
-    def __init__(self, live: Live, contributed: Contributed) -> None:
-        self._live = live
+    def __init__(self, config: Config, contributed: Contributed) -> None:
         self._contributed = contributed
-        self._generation: Generation | None = None
-        self._entries: dict[str, Entry] = {}
+        self.entries = self._read(config)
 
-    def entries(self) -> Mapping[str, Entry]:
-        if (generation := self._live.generation) is not self._generation:
-            triggers = self._of_plugins(generation.config) | generation.config.triggers
-            self._entries = {id: _entry(id, triggers[id]) for id in sorted(triggers)}
-            self._generation = generation
-        return self._entries
+    async def stage(self, config: Config) -> Callable[[], None]:
+        return partial(setattr, self, "entries", self._read(config))
 
     def find(self, tenant: UUID, id: str) -> Entry:
-        entry = self.entries().get(id)
+        entry = self.entries.get(id)
         if entry is None or entry.tenant != tenant:
             raise NotFound("no such trigger; GET /v1/triggers lists them")
         return entry
 
-    def _of_plugins(self, config: Config) -> dict[str, Trigger]:
-        triggers = {}
+    def _read(self, config: Config) -> dict[str, Entry]:
+        triggers = dict(config.triggers)
         for id, keys in self._contributed(config).items():
             try:
-                triggers[id] = msgspec.convert(keys, Trigger)
-            except (Mistake, msgspec.ValidationError) as error:
-                log.error("leaving out a plugin's trigger", extra={"id": id, "error": str(error)})
-        return triggers
+                triggers[msgspec.convert(id, Name)] = msgspec.convert(keys, Trigger)
+            except Mistake as mistake:
+                raise StartupError(f"plugins: trigger {id!r}: {mistake.key}: {mistake}") from None
+            except msgspec.ValidationError as error:
+                raise StartupError(f"plugins: trigger {id!r}: {error}") from None
+        return {id: _entry(id, triggers[id]) for id in sorted(triggers)}
 
 
 def _entry(id: str, settings: Trigger) -> Entry:

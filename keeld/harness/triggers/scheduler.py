@@ -39,7 +39,7 @@ class Scheduler:
             await trio.sleep_until(self._alarm)
 
     async def round(self) -> None:
-        entries = self._firings.roster.entries().values()
+        entries = self._firings.roster.entries.values()
         timed = {each.uid: each for each in entries if each.schedule and each.settings.enabled}
         await self._hold({uid: str(trigger.schedule) for uid, trigger in timed.items()})
         standings = await self._rows.standings(timed) if timed else {}
