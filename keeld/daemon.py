@@ -172,8 +172,9 @@ class Daemon:
         sockets.close_unused()
 
         generations.is_draining = lambda: drain.mode is not None
-        for stage in (certificates.stage, audit.stage, plugins.stage, roster.stage, _stage_log_level):
-            generations.add_stage(stage)
+        for part in (certificates, audit, plugins, roster):
+            generations.add_stage(part.stage)
+        generations.add_stage(_stage_log_level)
         metrics.add("store", store.statistics)
         metrics.add("director", director.statistics)
         metrics.add("runs", executor.statistics)
