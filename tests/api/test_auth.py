@@ -2,6 +2,7 @@
 
 import itertools
 import ssl
+from collections import defaultdict
 from uuid import uuid4
 
 import httpx2 as httpx
@@ -40,7 +41,7 @@ def test_only_probes_and_signing_in_need_no_credential(guest):
     unguarded = {"/v1/health", "/v1/ready", "/v1/metrics", "/metrics"}
     for route in ROUTES:
         if route.path not in unguarded and not route.path.startswith("/auth/"):
-            url = route.path.format(session_id=uuid4(), tenant_id=TENANT)
+            url = route.path.format_map(defaultdict(uuid4, tenant_id=TENANT))
             for headers in ({}, bearer("wröng"), bearer("x")):
                 ok(guest.request(route.method, url, headers=headers), 401)
 
@@ -48,7 +49,7 @@ def test_only_probes_and_signing_in_need_no_credential(guest):
 def test_the_passphrase_and_the_admin_key_do_not_replace_each_other(guest):
     for route in ROUTES:
         if route.access is Access.ADMIN:
-            url = route.path.format(tenant_id=TENANT)
+            url = route.path.format_map(defaultdict(uuid4, tenant_id=TENANT))
             ok(guest.request(route.method, url, headers=bearer(PASSWORD)), 401)
     ok(guest.get("/v1/sessions", headers=ADMIN), 401)
 
