@@ -1,6 +1,7 @@
 """A firing is stored, and then delivered as an input. Either step may be repeated."""
 
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from keeld.wire.sessions import NewSession
 from keeld.wire.triggers import FireResult, FiringSource, FiringView, TriggerView
 
 log = logging.getLogger(__name__)
+
+_SCHEDULED_KEY = re.compile(r"\d{4}-\d\d-\d\dT[\d:]{8}\.\d{3}Z")
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class Firings:
 
 def _firing(trigger: Entry, occasion: Occasion) -> StoredFiring:
     key, settings = occasion.key or str(uuid4()), trigger.settings
+    if occasion.source in ("manual", "webhook") and _SCHEDULED_KEY.fullmatch(key):
+        key = f"{occasion.source}:{key}"  # or it would pass for the firing that is due then
     text = f"{settings.prompt}\n\n{occasion.data}" if occasion.data else settings.prompt
     request_id = str(uuid5(trigger.uid, f"request {key}"))
     return StoredFiring(
