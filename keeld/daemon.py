@@ -12,6 +12,7 @@ import trio
 from quart_trio import QuartTrio
 
 from keeld import __version__, logs
+from keeld.agent.mcp.host import McpHost
 from keeld.agent.providers import Providers
 from keeld.agent.tools.tool import ToolSource
 from keeld.agent.turn import Turns
@@ -73,7 +74,7 @@ class Daemon:
             _running(self._director.run),
             _serving(self._director_listener),
             self._providers,
-            _running(self._plugins.hooks.run),
+            _running(self._plugins.hooks.run, self._mcp.run),
             _serving(self._api_listener),
         ):
             with self._director.on_notice(self._heed):
@@ -127,9 +128,10 @@ class Daemon:
 
         self._providers = Providers()
         self._plugins = plugins = PluginHost(live)
+        self._mcp = McpHost(live, invocation.file.parent)
         emit = plugins.hooks.emit
         decisions, subagents = Decisions(store, live, emit), Subagents(store, live, emit)
-        sources: list[ToolSource] = [BuiltIns([decisions.tool, subagents.tool]), plugins]
+        sources: list[ToolSource] = [BuiltIns([decisions.tool, subagents.tool]), plugins, self._mcp]
         turns = Turns(self._providers, sources, decisions.approve, emit)
         self._executor = executor = Executor(store, live, turns, Router(director, store.me.key))
         self._heed = partial(heed, director.directory, store, executor)
@@ -180,6 +182,7 @@ class Daemon:
         metrics.add("runs", executor.statistics)
         metrics.add("model", lambda: turns.model_counts)
         metrics.add("tools", lambda: turns.tool_counts)
+        metrics.add("mcp", self._mcp.statistics)
         metrics.add("hooks", plugins.hooks.statistics)
         metrics.add("generation", generations.statistics)
         metrics.add("tls", certificates.statistics)

@@ -1,6 +1,7 @@
 """The configuration in force."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -29,10 +30,14 @@ class Live:
     """Read `generation` once for each request or attempt, and keep to it until the end."""
 
     generation: Generation
+    attempts: Counter[int] = field(default_factory=Counter)  # in flight, by generation
 
     @property
     def config(self) -> Config:
         return self.generation.config
+
+    def is_in_use(self, number: int) -> bool:
+        return number == self.generation.number or self.attempts[number] > 0
 
     def activate(self, generation: Generation) -> None:
         previous, self.generation = self.generation, generation

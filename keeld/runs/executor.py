@@ -169,6 +169,7 @@ class Executor:
             keep=lambda: self.place(session, lease.pool).claim,
         )
         attempt = self._attempts[session.sid] = Attempt(journal)
+        self._live.attempts[journal.generation.number] += 1
         self._fairness.note_served(session.tenant)
         self._nursery.start_soon(self._attend, attempt)
 
@@ -177,6 +178,7 @@ class Executor:
         try:
             ending = await attempt.run(self._turns, partial(self._should_leave, attempt))
         finally:
+            self._live.attempts[attempt.journal.generation.number] -= 1
             if self._attempts.get(sid) is attempt:
                 del self._attempts[sid]
             if not self._attempts:

@@ -1,0 +1,163 @@
+"""The MCP servers of this node: which are connected, for whom, and until when."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from uuid import UUID
+
+import trio
+
+from keeld.agent.mcp.link import Link, McpStatistics
+from keeld.agent.mcp.offers import Offer
+from keeld.agent.mcp.target import AuthFor, Target
+from keeld.agent.tools.tool import Output, Tool, Use
+from keeld.config.live import Generation, Live
+from keeld.config.mcp import McpServer
+from keeld.config.tools import demands_approval, matches
+from keeld.store.tenants import DEFAULT_TENANT
+
+log = logging.getLogger(__name__)
+
+SWEEP_PERIOD = 1.0
+_ROOM_POLL = 0.05
+
+
+@dataclass(eq=False)
+class _Server:
+    """One endpoint under one name, through all the generations that have it."""
+
+    name: str
+    settings: McpServer  # the newest
+    links: dict[UUID, Link] = field(default_factory=dict)
+    generations: set[int] = field(default_factory=set)  # those that may still call it
+
+
+class McpHost:
+    """A `ToolSource`. Relative commands start at `folder`."""
+
+    def __init__(
+        self, live: Live, folder: Path = Path(), auth_for: AuthFor = lambda target: None
+    ) -> None:
+        self._live = live
+        self._folder = folder.absolute()
+        self._auth_for = auth_for
+        self._servers: list[_Server] = []  # settings are not hashable, and there are few
+        self._counts = McpStatistics(0, 0, 0, 0, 0)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            while True:
+                self._sweep()
+                with trio.move_on_after(SWEEP_PERIOD):
+                    await self._live.generation.superseded.wait()
+
+    def statistics(self) -> McpStatistics:
+        states = [link.is_up for server in self._servers for link in server.links.values()]
+        return replace(self._counts, up=states.count(True), down=states.count(False))
+
+    def disconnect(self, name: str, tenant: UUID) -> None:
+        """For when a tenant's credentials change. Its next need makes a new connection."""
+        for server in self._servers:
+            if server.name == name and tenant in server.links:
+                server.links.pop(tenant).close()
+
+    async def tools(
+        self, generation: Generation, tenant: UUID, wanted: Callable[[str], bool]
+    ) -> Sequence[Tool]:
+        found: dict[str, list[Tool]] = {
+            name: [] for name in generation.config.mcp_servers if wanted(f"{name}__")
+        }
+        if not found:
+            return ()
+
+        async def find(name: str) -> None:
+            settings = generation.config.mcp_servers[name]
+            found[name] = [
+                Tool(
+                    offer.spec,
+                    partial(self._call, name, offer),
+                    timeout=settings.timeout_ms / 1000,
+                    replay_safe=matches(settings.replay_safe, offer.own_name),
+                    needs_approval=demands_approval(settings.approval, offer.own_name),
+                )
+                for offer in await self._offers(self._server(generation, name), tenant)
+            ]
+
+        async with trio.open_nursery() as nursery:
+            for name in found:
+                nursery.start_soon(find, name)
+        return [tool for tools in found.values() for tool in tools]
+
+    async def _offers(self, server: _Server, tenant: UUID) -> list[Offer]:
+        if (link := await self._wait_for_link(server, tenant)) is None:
+            return []
+        with link.in_use():
+            # Counted from the link's start, so a server that hangs delays runs only once.
+            if (until := link.created + server.settings.start_wait_ms / 1000) > trio.current_time():
+                with trio.move_on_at(until):
+                    await link.tried.wait()
+                if not link.tried.is_set():
+                    log.warning("going on without a slow MCP server", extra=link.target.log_fields)
+            return link.offers
+
+    async def _call(self, name: str, offer: Offer, use: Use) -> Output:
+        server = self._server(use.generation, name)
+        if (link := await self._wait_for_link(server, use.lease.session.tenant)) is None:
+            return Output.error(f"The MCP server {name} has no free connection. Nothing was done.")
+        with link.in_use():
+            return await link.call(offer, use, server.settings.start_wait_ms / 1000)
+
+    def _server(self, generation: Generation, name: str) -> _Server:
+        settings = generation.config.mcp_servers[name]
+        for server in self._servers:
+            if server.name == name and server.settings.endpoint == settings.endpoint:
+                break
+        else:
+            self._servers.append(server := _Server(name, settings))
+        if generation is self._live.generation:
+            server.settings = settings
+        server.generations.add(generation.number)
+        return server
+
+    async def _wait_for_link(self, server: _Server, tenant: UUID) -> Link | None:
+        with trio.move_on_after(server.settings.start_wait_ms / 1000):
+            while (link := self._link(server, tenant)) is None:  # noqa: ASYNC110 (rare and brief)
+                await trio.sleep(_ROOM_POLL)
+            return link
+        self._counts.crowded_out += 1
+        log.warning("all of an MCP server's connections are busy", extra={"server": server.name})
+        return None
+
+    def _link(self, server: _Server, tenant: UUID) -> Link | None:
+        """None if the server has its most connections, and all are in use."""
+        if tenant not in server.links:
+            evicted = None
+            if len(server.links) >= server.settings.max_connections:
+                if not (idle := [link for link in server.links.values() if not link.users]):
+                    return None
+                evicted = min(idle, key=lambda link: link.last_used)
+                server.links.pop(evicted.target.tenant).close()
+            target = Target(server.name, server.settings, tenant, self._folder)
+            server.links[tenant] = link = Link(target, self._auth_for, self._counts)
+            self._nursery.start_soon(link.run, evicted)
+        return server.links[tenant]
+
+    def _sweep(self) -> None:
+        generation = self._live.generation
+        current = [self._server(generation, name) for name in generation.config.mcp_servers]
+        warm = DEFAULT_TENANT if generation.config.api.auth.mode == "password" else None
+        for server in list(self._servers):
+            server.generations = set(filter(self._live.is_in_use, server.generations))
+            stale = trio.current_time() - server.settings.idle_ms / 1000
+            kept = warm if server in current else None
+            for tenant, link in list(server.links.items()):
+                is_over = link.last_used < stale or not server.generations
+                if is_over and not link.users and tenant != kept:
+                    server.links.pop(tenant).close()
+            if kept and len(server.links) < server.settings.max_connections:
+                self._link(server, kept)
+            if not server.generations and not server.links:
+                self._servers.remove(server)
