@@ -88,6 +88,13 @@ class Firing(Sparse, frozen=True):
     idempotency_key: str
 
 
+class Attachment(Sparse, frozen=True):
+    file_id: str
+    mime: str
+    size: int
+    name: str = ""
+
+
 class UserMessage(Sparse, frozen=True):
     KIND: ClassVar[str] = "user.message"
 
@@ -100,6 +107,7 @@ class UserMessage(Sparse, frozen=True):
     output_schema: dict[str, Any] | None = None
     subagent: Budget | None = None
     trigger: Firing | None = None
+    files: tuple[Attachment, ...] = ()
 
 
 class AssistantMessage(Sparse, frozen=True):
@@ -173,6 +181,21 @@ class Decision(Sparse, frozen=True):
     answer: Answer | None = None
 
 
+class Compaction(Sparse, frozen=True):
+    """From here on, the model sees `summary` for all that came before `first_kept_seq`."""
+
+    KIND: ClassVar[str] = "compaction"
+
+    summary: str
+    first_kept_seq: int
+    provider: str
+    model: str
+    usage: Usage
+    # A fold that begins at `replay_from` ends as one from the start would, given the selection.
+    replay_from: int
+    selection: Selection | None = None
+
+
 Ending = Literal["done", "failed", "cancelled"]
 
 
@@ -190,7 +213,9 @@ class RunFinished(Sparse, frozen=True):
     output: Any = msgspec.UNSET
 
 
-Payload = UserMessage | AssistantMessage | ToolStarted | ToolResult | Decision | RunFinished
+Payload = (
+    UserMessage | AssistantMessage | ToolStarted | ToolResult | Decision | Compaction | RunFinished
+)
 
 _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
     payload.KIND: msgspec.json.Decoder(payload) for payload in Payload.__args__

@@ -44,16 +44,22 @@ class Asker:
         self._failing_since: float | None = None
         self._backoff = FIRST_BACKOFF
 
-    async def ask(self, prompt: Prompt) -> Completion | None:
-        """None after a failure that may pass, once it is time to try again."""
+    async def ask(self, prompt: Prompt, *, quietly: bool = False) -> Completion | None:
+        """None when it is time to look at the log again: after a failure that may pass, or if the
+        run should leave. `quietly` keeps the reply from viewers."""
+        journal, settings = self._journal, self._settings[prompt.provider]
+        most = settings.max_concurrency
+        if most and not await journal.line_up(prompt.provider, most, self._should_leave):
+            return None
         self._void_pieces()
         try:
-            completion = await self._providers.complete(
-                self._settings[prompt.provider], prompt, self._emit
-            )
+            emit = (lambda _: None) if quietly else self._emit
+            completion = await self._providers.complete(settings, prompt, emit)
         except ProviderError as error:
             self._counts.failures += 1
             self._void_pieces()
+            if most:
+                await journal.refresh()  # so that the pause holds no place
             await self._pause(prompt.provider, error)
             return None
         self._streamed, self._failing_since, self._backoff = False, None, FIRST_BACKOFF

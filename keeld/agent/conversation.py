@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
+from keeld.agent.history import Entry, History
 from keeld.agent.providers.call import Message, UserTurn
 from keeld.events import (
     AssistantMessage,
     Budget,
+    Compaction,
     Decision,
     Event,
     RunFinished,
@@ -24,6 +26,7 @@ from keeld.events import (
     ToolCall,
     ToolResult,
     ToolStarted,
+    Usage,
     UserMessage,
 )
 
@@ -34,6 +37,7 @@ _OVERHEAD = 400  # bytes of Python objects around an event's text
 
 @dataclass(slots=True)
 class Run:
+    start: int  # no event of the run comes before this
     inputs: list[int] = field(default_factory=list)
     unanswered: dict[int, UserMessage] = field(default_factory=dict)
     selection: Selection | None = None
@@ -52,19 +56,25 @@ class Run:
         most = self.budget and self.budget.max_tokens
         return most - self.input_tokens - self.output_tokens if most else None
 
+    def note_usage(self, usage: Usage) -> None:
+        self.input_tokens += usage.input_tokens
+        self.output_tokens += usage.output_tokens
+
     def note_settings(self, message: UserMessage) -> None:
         self.params = message.params or self.params
         self.output_schema = message.output_schema or self.output_schema
 
 
 class Conversation:
-    def __init__(self) -> None:
-        self.last_seq = 0
+    def __init__(self, start: int = 1) -> None:
+        """`start` is 1, or the `replay_from` of the log's last compaction."""
+        self.last_seq = start - 1
+        self.history = History()
+        self._after_results = False
         self.size = 0  # roughly, in memory
         self.open_calls: dict[str, ToolCall] = {}
         self.started: set[str] = set()  # of the open calls
         self.asked: set[str] = set()  # those for which an approval was opened
-        self._messages: list[Message] = []
         self._runs: dict[UUID | None, Run] = {}
         self._selection: Selection | None = None
         self._abandoned: dict[int, UserMessage] = {}  # by the last run, if it failed
@@ -73,20 +83,24 @@ class Conversation:
         """A run with no input of its own takes up those that the last run failed to answer."""
         if run := self._runs.get(id):
             return run
-        run = Run(unanswered=dict(self._abandoned), selection=self._selection)
+        start = min(self._abandoned, default=self.last_seq + 1)
+        run = Run(start, unanswered=dict(self._abandoned), selection=self._selection)
         for message in self._abandoned.values():
             run.note_settings(message)
         return run
 
     def needs_reply(self, id: UUID) -> bool:
-        return bool(self.run(id).unanswered) or (
-            bool(self._messages) and isinstance(self._messages[-1], ToolResult)
-        )
+        return self._after_results or bool(self.run(id).unanswered)
 
     def transcript(self, id: UUID) -> list[Message]:
         """What the model is to see next in that run."""
-        unanswered = self.run(id).unanswered.values()
-        return [*self._messages, *self.missing_results(), *map(_user_turn, unanswered)]
+        history, unanswered = self.history, map(_user_turn, self.run(id).unanswered.values())
+        return [*history.opening(), *history.messages, *self.missing_results(), *unanswered]
+
+    def replay_from(self, kept: Iterable[Entry]) -> int:
+        """Where a fold must begin to know of those entries, and of all that is unfinished."""
+        starts = [entry.run_start for entry in kept] + [run.start for run in self._runs.values()]
+        return min([*starts, *self._abandoned, self.last_seq + 1])
 
     def apply(self, events: Iterable[Event]) -> None:
         """Take those of `events` that continue the log."""
@@ -104,7 +118,9 @@ class Conversation:
                     self.asked.add(call.id)
                 case ToolResult() as result:
                     if self.open_calls.pop(result.tool_call_id, None):
-                        self._messages.append(result)
+                        self._add_result(result, event.seq)
+                case Compaction() as compaction:
+                    self._compact(event.run_id, compaction)
                 case RunFinished() as finished:
                     self._close_calls()
                     run = self.run(event.run_id)
@@ -114,7 +130,7 @@ class Conversation:
             self.size += len(event.payload) + _OVERHEAD
 
     def _add_input(self, id: UUID | None, seq: int, message: UserMessage) -> None:
-        run = self._runs.setdefault(id, Run(selection=self._selection))
+        run = self._runs.setdefault(id, Run(seq, selection=self._selection))
         run.inputs.append(seq)
         run.unanswered[seq] = message
         run.note_settings(message)
@@ -126,18 +142,37 @@ class Conversation:
     def _add_reply(self, id: UUID | None, message: AssistantMessage) -> None:
         self._close_calls()
         run = self._runs[id] = self.run(id)
+        here = self.last_seq + 1
         for seq in message.input_seqs:
             if asked := run.unanswered.pop(seq, None) or self._abandoned.get(seq):
-                self._messages.append(_user_turn(asked))
-        if not self._messages:  # its input is of a shape that this release cannot read
-            self._messages.append(UserTurn((Text("(unreadable)"),)))
-        self._messages.append(message)
+                self.history.add(_user_turn(asked), here, min(seq, run.start))
+        self.history.add(message, here, run.start)
+        self._after_results = False
         self.open_calls = {call.id: call for call in message.calls}
         run.last_reply = message
         run.turns += 1
         run.turns_on_input = 1 if message.input_seqs else run.turns_on_input + 1
-        run.input_tokens += message.usage.input_tokens
-        run.output_tokens += message.usage.output_tokens
+        run.note_usage(message.usage)
+
+    def _add_result(self, result: ToolResult, seq: int) -> None:
+        self.history.add(result, seq, self.history.entries[-1].run_start)
+        self._after_results = True
+
+    def _compact(self, id: UUID | None, compaction: Compaction) -> None:
+        self._close_calls()
+        run = self._runs[id] = self.run(id)
+        run.note_usage(compaction.usage)
+        if compaction.summary:
+            self.history.compact(
+                compaction.summary, min(compaction.first_kept_seq, self.last_seq + 1)
+            )
+        # A fold that began at `replay_from` has not seen a choice from before that.
+        self._selection = self._selection or compaction.selection
+        for each in self._runs.values():
+            each.selection = each.selection or compaction.selection
+        waiting = [m for each in self._runs.values() for m in each.unanswered.values()]
+        self.size = sum(4 * entry.tokens + _OVERHEAD for entry in self.history.entries)
+        self.size += sum(len(message.text) + _OVERHEAD for message in waiting)
 
     def missing_results(self) -> list[ToolResult]:
         """For the open calls, should the run end now."""
@@ -159,9 +194,10 @@ class Conversation:
 
     def _close_calls(self) -> None:
         if self.open_calls or self.started or self.asked:
-            self._messages += self.missing_results()
+            for result in self.missing_results():
+                self._add_result(result, self.last_seq)
             self.open_calls, self.started, self.asked = {}, set(), set()
 
 
 def _user_turn(message: UserMessage) -> UserTurn:
-    return UserTurn((Text(message.text),))
+    return UserTurn((Text(message.text),), message.files)

@@ -109,6 +109,10 @@ class Journal:
         if self.ended:
             self.finished, self.result = event, result
 
+    async def line_up(self, provider: str, most: int, give_up: Callable[[], bool]) -> bool:
+        """Wait for a place at the provider, which the next write gives up."""
+        return await self._store.lines.enter(self.lease, provider, most, give_up)
+
     async def park(self) -> None:
         """Give up the lease until a nudge. Check `ended`: one may have come already."""
         await self._write(Write(park=True))

@@ -9,6 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from keeld.agent.asking import Asker, ModelStatistics
+from keeld.agent.compaction import Compactor
 from keeld.agent.hooks import Emit
 from keeld.agent.journal import OVER_BUDGET, Journal
 from keeld.agent.loadout import resolve_agent, select
@@ -56,6 +57,7 @@ class _Loop:
         self._document = document
         self._should_leave = should_leave
         self._asker = Asker(turns.providers, journal, should_leave, turns.model_counts)
+        self._compactor = Compactor(journal, self._asker, document.compaction)
 
     async def run(self) -> None:
         journal = self._journal
@@ -79,6 +81,9 @@ class _Loop:
             await journal.release()
         elif conversation.open_calls:
             await self._use_tools(self._agent())
+        elif journal.lease.out_of_tokens:
+            error = "this tenant has used up its quota.tokensPerDay"
+            await journal.finish("failed", "quota", error=error)
         elif spent := self._spent_budget():
             await journal.finish("failed", OVER_BUDGET, error=f"it has used up its {spent}")
         elif run.turns_on_input >= (agent := self._agent()).max_turns and not run.unanswered:
@@ -154,6 +159,7 @@ class _Loop:
         return agent
 
     async def _ask(self, agent: Agent) -> AssistantMessage | None:
+        """None if there is no reply yet, and the next step is to be decided anew."""
         journal, tools = self._journal, await self._tools(agent)
         answering = tuple(journal.run.unanswered)
         prompt = Prompt(
@@ -165,7 +171,16 @@ class _Loop:
             tools=[tool.spec for tool in tools.values()],
             output_schema=journal.run.output_schema,
         )
-        if (completion := await self._asker.ask(prompt)) is None:
+        if self._compactor.is_due(prompt):
+            await self._compactor.compact(prompt)
+            return None
+        try:
+            completion = await self._asker.ask(prompt)
+        except ProviderError as error:
+            if error.too_long and self._compactor.note_refusal(prompt):
+                return None
+            raise
+        if completion is None:
             return None
         return AssistantMessage(
             role="assistant",

@@ -112,6 +112,7 @@ class Provider(Section, frozen=True):
     models: dict[ModelName, Model] = {}
     # Which field carries the output limit. Unset: the new one to OpenAI, the old one elsewhere.
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+    max_concurrency: Count | None = None
     prompt_caching: bool = True
 
     def __post_init__(self) -> None:

@@ -159,8 +159,12 @@ class Executor:
         if (earlier := self._attempts.get(session.sid)) and not earlier.journal.is_writing:
             earlier.abandon()
         conversation = self._conversations.get(session.sid)
-        if conversation is None or conversation.last_seq > lease.last_seq:  # a restored database
-            conversation = Conversation()
+        # One that is ahead of the log is from before the database was restored.
+        if (
+            conversation is None
+            or not lease.fold_from - 1 <= conversation.last_seq <= lease.last_seq
+        ):
+            conversation = Conversation(lease.fold_from)
         journal = Journal(
             self._store,
             lease,
@@ -183,7 +187,7 @@ class Executor:
                 del self._attempts[sid]
             if not self._attempts:
                 self._idle.set()
-            if self._starved:
+            if self._starved or self._survey.pending:  # for a slot, or for a tenant's quota
                 self._offered.set()
         self._endings[ending] += 1
         if ending == "parked" or conversation.size > self._conversations.maxsize:
@@ -246,7 +250,7 @@ class Executor:
             if status == "claimed":
                 self._backlog = max(self._backlog - 1, 0)
             self._starved |= status == "full"
-            if self._starved:
+            if self._starved and status != "taken":  # or a refusal would be asked for again at once
                 self._offered.set()
 
     async def _keep_renewing(self) -> None:

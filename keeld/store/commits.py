@@ -45,6 +45,7 @@ class _Grant(Struct):
     cancelled: bool
     revision: int
     pool: str | None
+    fold_from: int
     elapsed: float
 
 
@@ -59,12 +60,17 @@ class Outcome(Struct):
     run_id: UUID | None = None
     lease: _Grant | None = None
     reached: bool = False  # a cancel of a session at rest found children or decisions
+    out_of_tokens: bool = False
+    retry_after: float | None = None  # the status is the name of a quota
     # Filled in here:
     events: list[Event] = []
     expires: float = 0
 
     def check(self) -> None:
         """Raise for the refusals that several ops share."""
+        if self.retry_after is not None:
+            message = f"this tenant has used up its quota.{self.status}; wait, or have it raised"
+            raise Busy(message, retry_after=max(self.retry_after, 1), quota=self.status)
         if refusal := _REFUSALS.get(self.status):
             raise refusal
 
@@ -167,6 +173,8 @@ class Commits:
                     revision=grant.revision,
                     pool=grant.pool,
                     started=trio.current_time() - grant.elapsed,
+                    fold_from=grant.fold_from,
+                    out_of_tokens=outcome.out_of_tokens,
                     last_seq=outcome.seq,
                     events=outcome.events,
                     expires=outcome.expires,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import trio
 
-from keeld.events import AssistantMessage, Payload, RunFinished
+from keeld.events import AssistantMessage, Compaction, Payload, RunFinished
 from keeld.store.commits import Commits, Outcome
 from keeld.store.model import Identity, Lease, Session, local_expiry
 from keeld.store.pool import Pool
@@ -87,9 +87,11 @@ class Leases:
         events = list(write.events)
         arguments: dict[str, object] = {}
         for event in events:
-            if isinstance(event, AssistantMessage):
+            if isinstance(event, AssistantMessage | Compaction):
                 usage = msgspec.structs.astuple(event.usage)
                 arguments["usage"] = (event.provider, event.model, *usage)
+            if isinstance(event, Compaction):
+                arguments["fold_from"] = event.replay_from
         if finish := write.finish:
             events.append(finish.event)
             arguments["finish"] = {
@@ -118,6 +120,7 @@ class Leases:
         outcome.check()
         if outcome.status == "written":
             lease.expires = max(lease.expires, outcome.expires)
+            lease.out_of_tokens = outcome.out_of_tokens
         return outcome
 
     async def renew(self, leases: Collection[Lease], lease_ms: int) -> dict[int, Renewal]:

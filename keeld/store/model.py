@@ -79,6 +79,8 @@ class Lease:
     revision: int  # of the tenant's document
     pool: str | None
     started: float  # the run's first attempt, on trio's clock
+    fold_from: int
+    out_of_tokens: bool  # as of its last write
     last_seq: int
     events: list[Event]  # those committed together with the claim
     expires: float  # on trio's clock, and a little before the database thinks so

@@ -116,8 +116,8 @@ class Sessions:
         )
         if outcome.status == "full":
             raise Busy("the run queue is full; try again shortly", retry_after=1)
-        if outcome.run_id is None:
-            raise NoSuchSession
+        outcome.check()
+        assert outcome.run_id
         if outcome.status == "repeat" and message:
             [earlier] = (await self._logs.read(session.sid, outcome.seq - 1, 1)).events
             if earlier.decode() != message:

@@ -18,6 +18,7 @@ from keeld.store.commits import Commits
 from keeld.store.decisions import Decisions
 from keeld.store.feed import Feed
 from keeld.store.leases import Leases
+from keeld.store.lines import Lines
 from keeld.store.logs import Logs
 from keeld.store.model import Identity
 from keeld.store.news import MAX_RECONNECT_DELAY, News
@@ -99,6 +100,7 @@ class Store:
         self.decisions = Decisions(self._reading, self.commits)
         self.subagents = Subagents(self._reading, self.commits)
         self.triggers = Triggers(self._reading, self.commits)
+        self.lines = Lines(self._reading, self.commits)
         self.leases = Leases(leasing, self.commits, me, self._hear)
         self._news = News(self._direct, me, self._hear)
 
@@ -109,6 +111,7 @@ class Store:
                 nursery.start_soon(pool.watch)
             nursery.start_soon(self.commits.batcher.run)
             nursery.start_soon(self.logs.batcher.run)
+            nursery.start_soon(self.lines.run)
             task_status.started()
             await self._migrate()
             nursery.start_soon(self._news.run)

@@ -53,9 +53,16 @@ class Tenants:
         self._cache.pop(id, None)
 
     async def configure(self, id: UUID, document: TenantDocument) -> int:
-        text = msgspec.json.encode(document).decode()
+        text, quota = msgspec.json.encode(document).decode(), document.quota
         outcome = await self._commits.apply(
-            "configure", id, tenant=id, document=text, pool=document.pool
+            "configure",
+            id,
+            tenant=id,
+            document=text,
+            pool=document.pool,
+            run_limit=quota.run_concurrency or None,
+            input_limit=quota.events_per_minute or None,
+            token_limit=quota.tokens_per_day or None,
         )
         if outcome.status == "missing":
             raise NoSuchTenant

@@ -6,7 +6,7 @@ from uuid import UUID
 from msgspec import Meta, field
 
 from keeld.events import Record, Sparse
-from keeld.wire.sessions import Body, Instant, Key
+from keeld.wire.sessions import Body, Instant, Key, Seq
 
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 
@@ -36,10 +36,25 @@ class Allowance(Body, frozen=True):
     allow: tuple[Key, ...] | None = None
 
 
+class CompactionRule(Body, frozen=True):
+    enabled: bool = True
+    threshold: Annotated[float, Meta(ge=0.1, le=1)] = 0.8  # of the model's context window
+
+
+class Quota(Body, frozen=True):
+    """0 means no limit."""
+
+    run_concurrency: Seq = 0
+    events_per_minute: Seq = 0
+    tokens_per_day: Seq = 0
+
+
 class TenantDocument(Body, frozen=True):
     agent: AgentOverrides = AgentOverrides()
     agents: Allowance = Allowance()
     tools: Allowance = Allowance()
+    compaction: CompactionRule = CompactionRule()
+    quota: Quota = Quota()
     pool: Annotated[str, Meta(max_length=64, pattern=r"^[^\x00-\x1f]*$")] | None = None
 
 

@@ -5,12 +5,22 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from keeld.config.schema import Params
-from keeld.events import AssistantMessage, Block, Image, Partial, Text, ToolResult, Usage
+from keeld.events import (
+    AssistantMessage,
+    Attachment,
+    Block,
+    Image,
+    Partial,
+    Text,
+    ToolResult,
+    Usage,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class UserTurn:
     content: tuple[Text | Image, ...]
+    files: tuple[Attachment, ...] = ()  # made part of `content` before a provider sees it
 
 
 # A transcript starts with a UserTurn and does not end with an AssistantMessage. The results of a

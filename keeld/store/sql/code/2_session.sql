@@ -10,7 +10,8 @@ BEGIN
         cursor_seq = s.cursor_seq, queued_at = s.queued_at, offered_at = s.offered_at,
         started_at = s.started_at, attempts = s.attempts, deaths = s.deaths,
         last_error = s.last_error, loadout = s.loadout, owner = s.owner, node = s.node,
-        nudged = s.nudged, epoch = s.epoch, step = s.step, lease_until = s.lease_until
+        nudged = s.nudged, fold_from = s.fold_from, provider = s.provider,
+        provider_at = s.provider_at, epoch = s.epoch, step = s.step, lease_until = s.lease_until
     WHERE sid = s.sid;
 END $$;
 
@@ -51,6 +52,7 @@ CREATE FUNCTION code.offer(INOUT s keeld.sessions, target text DEFAULT NULL) LAN
 BEGIN
     s.status := 'pending';
     s.offered_at := clock_timestamp();
+    s.provider := NULL;
     s.owner := NULL;
     s.lease_until := NULL;
     PERFORM code.announce(concat('w', s.sid, ':', target));
@@ -64,6 +66,7 @@ BEGIN
     s.epoch := s.epoch + 1;
     s.step := 0;
     s.nudged := false;
+    s.provider := NULL;
     s.lease_until := clock_timestamp() + me.lease;
     s.started_at := coalesce(s.started_at, clock_timestamp());
     s.attempts := s.attempts + 1;
@@ -74,18 +77,23 @@ CREATE FUNCTION code.outcome(
     status text, before keeld.sessions, s keeld.sessions, run uuid DEFAULT NULL
 ) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
+    t     keeld.tenants;
     lease jsonb;
 BEGIN
     PERFORM code.save(s);
+    IF s.status = 'running' THEN
+        SELECT * INTO t FROM keeld.tenants WHERE id = s.tenant;
+    END IF;
     IF s.epoch > before.epoch THEN
-        SELECT jsonb_build_object(
+        lease := jsonb_build_object(
             'epoch', s.epoch, 'run_id', s.run_id, 'attempt', s.attempts, 'deaths', s.deaths,
             'cancelled', s.doomed > 0, 'revision', t.revision, 'pool', t.pool,
-            'elapsed', extract(epoch FROM clock_timestamp() - s.started_at)
-        ) INTO lease FROM keeld.tenants t WHERE t.id = s.tenant;
+            'fold_from', s.fold_from, 'elapsed', extract(epoch FROM clock_timestamp() - s.started_at)
+        );
     END IF;
     RETURN jsonb_build_object(
         'status', status, 'seq', s.last_seq, 'appended', s.last_seq - before.last_seq,
-        'at', s.updated_at, 'run_id', coalesce(run, before.run_id), 'lease', lease
+        'at', s.updated_at, 'run_id', coalesce(run, before.run_id), 'lease', lease,
+        'out_of_tokens', code.is_out_of_tokens(t)
     );
 END $$;

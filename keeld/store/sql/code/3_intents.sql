@@ -23,6 +23,8 @@ DECLARE
     run     uuid := gen_random_uuid();
     status  text := 'queued';
     earlier record;
+    t       keeld.tenants;
+    refusal jsonb;
 BEGIN
     IF op->'may_repeat' THEN
         SELECT seq, run_id INTO earlier FROM keeld.events
@@ -31,14 +33,22 @@ BEGIN
             RETURN jsonb_build_object('status', 'repeat', 'seq', earlier.seq, 'run_id', earlier.run_id);
         END IF;
     END IF;
+    SELECT * INTO t FROM keeld.tenants WHERE id = s.tenant;
+    refusal := code.over_quota(t);
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
+    END IF;
 
     IF NOT code.is_active(s.status) THEN
         s := code.begin_run(s, run);
         s.joinable := op->'events' <> '[]';
-        IF (op->'claim')::boolean AND me.slots > 0 THEN
+        IF (op->'claim')::boolean AND me.slots > 0 AND (
+            t.run_limit IS NULL OR code.count_runs(t, 'pending', 1) = 0 AND code.may_run(t)
+        ) THEN
             s := code.grant(s, me);
             status := 'claimed';
-        ELSIF me.room > 0 THEN
+        -- A queue that others have filled still takes the first run of a tenant.
+        ELSIF me.room > 0 OR code.count_runs(t, 'pending', 1) + code.count_runs(t, 'running', 1) = 0 THEN
             s := code.offer(s, op->>'target');
         ELSE
             RETURN '{"status": "full"}';
@@ -86,20 +96,4 @@ BEGIN
         s := code.grant(s, me);
     END IF;
     RETURN code.outcome('running', before, s, s.queue[cardinality(s.queue)]);
-END $$;
-
-CREATE FUNCTION code.op_configure(me code.caller, before keeld.sessions, op jsonb)
-RETURNS jsonb LANGUAGE plpgsql AS $$
-DECLARE
-    latest integer;
-BEGIN
-    UPDATE keeld.tenants
-    SET document = (op->>'document')::json, revision = revision + 1, pool = op->>'pool'
-    WHERE id = (op->>'tenant')::uuid
-    RETURNING revision INTO latest;
-    IF NOT FOUND THEN
-        RETURN '{"status": "missing"}';
-    END IF;
-    PERFORM code.announce(concat('t', op->>'tenant'));
-    RETURN jsonb_build_object('status', 'configured', 'seq', latest);
 END $$;

@@ -7,11 +7,14 @@ BEGIN
         RETURN '{"status": "taken"}';
     ELSIF me.slots <= 0 THEN
         RETURN '{"status": "full"}';
+    ELSIF before.doomed = 0 AND NOT code.may_run(t) FROM keeld.tenants t WHERE id = before.tenant THEN
+        RETURN '{"status": "taken"}';
     END IF;
     RETURN code.outcome('claimed', before, code.grant(before, me));
 END $$;
 
--- Ends the current run and turns to the next, which the same node keeps if it asks to.
+-- Ends the current run and turns to the next, which the same node keeps if it asks to. Under a
+-- limit on concurrent runs, it gets in line with the tenant's others.
 CREATE FUNCTION code.settle(INOUT s keeld.sessions, me code.caller, finish jsonb)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -24,8 +27,9 @@ BEGIN
     IF s.queue <> '{}' THEN
         s := code.begin_run(s, s.queue[1]);
         s.queue := s.queue[2:];
-        s := CASE WHEN s.doomed > 0 OR (finish->'keep')::boolean THEN code.grant(s, me)
-                  ELSE code.offer(s) END;
+        s := CASE WHEN s.doomed > 0 OR (finish->'keep')::boolean AND run_limit IS NULL
+                  THEN code.grant(s, me) ELSE code.offer(s) END
+             FROM keeld.tenants WHERE id = s.tenant;
     END IF;
 END $$;
 
@@ -48,7 +52,11 @@ BEGIN
     ELSIF s.doomed > 0 AND NOT (op->'despite_cancel')::boolean THEN
         RETURN '{"status": "doomed"}';
     END IF;
-    s.step := coalesce(step, s.step);
+    IF step IS NOT NULL THEN  -- and not a mere renewal
+        s.step := step;
+        s.provider := NULL;
+    END IF;
+    s.fold_from := coalesce((op->'fold_from')::bigint, s.fold_from);
     s.lease_until := clock_timestamp() + me.lease;
 
     -- With a guide input that the attempt has not seen, the run goes on.
@@ -72,6 +80,8 @@ BEGIN
             (tenant, session, at, provider, model, input, output, cache_read, cache_write, reasoning)
         VALUES (s.tenant, s.id, s.updated_at, used->>0, used->>1, (used->2)::bigint,
                 (used->3)::bigint, (used->4)::bigint, (used->5)::bigint, (used->6)::bigint);
+        PERFORM code.spend(me, t, (used->2)::bigint + (used->3)::bigint) FROM keeld.tenants t
+        WHERE id = s.tenant AND token_limit IS NOT NULL;
     END IF;
 
     IF finish IS NOT NULL THEN

@@ -27,7 +27,8 @@ CROSS JOIN LATERAL (
     SELECT sid, tenant, id, agent, user_name, metadata, parent,
            extract(epoch FROM now() - offered_at)::float8 AS waited
     FROM keeld.sessions WHERE status = 'pending' AND tenant = w.tenant
-    ORDER BY queued_at LIMIT $1
+      AND (t.run_limit IS NULL OR busy.running < t.run_limit OR doomed > 0)
+    ORDER BY queued_at LIMIT least($1, t.run_limit + 8)
 ) s;
 
 -- name: renew
@@ -55,3 +56,6 @@ FROM mine, LATERAL (
 -- name: hold_lock
 -- Shared, so that a connection of ours that hangs on at the server does not keep it from us.
 SELECT pg_advisory_lock_shared($1);
+
+-- name: front_of_line
+SELECT code.front_of_line($1, $2);
