@@ -3,11 +3,13 @@
 import hashlib
 import logging
 import math
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 import itsdangerous
 import trio
@@ -16,8 +18,9 @@ from cachetools import TTLCache
 from keeld.config.live import Live
 from keeld.config.values import Secret
 from keeld.errors import Busy, Forbidden, Unauthorized, Unavailable
-from keeld.net.routing import Request
+from keeld.net.routing import Request, Response, Send, Stream
 from keeld.state import StateDir
+from keeld.store.keys import KEY_FORMAT, TenantKey
 from keeld.store.pool import through_outages
 from keeld.store.store import Store
 from keeld.store.tenants import DEFAULT_TENANT
@@ -29,6 +32,8 @@ COOKIE_SECONDS = 30 * 86400
 MAX_GUESSES = 10  # different wrong ones, from one address
 GUESS_SECONDS = 60
 UNGUESSABLE = 20  # characters
+
+_KEY_SALT = Secret("\0keys")  # unlike any passphrase, so that no cookie outlives its mode
 
 
 @dataclass
@@ -67,6 +72,7 @@ class Auth:
         self._state = state
         self._guesses = Guesses()
         self._shared: dict[str, Secret] = {}
+        self._keys: WeakKeyDictionary[Request, TenantKey] = WeakKeyDictionary()
 
     async def prepare(self) -> None:
         """Fetch the shared secrets, and leave a generated passphrase where users can read it."""
@@ -99,21 +105,40 @@ class Auth:
                 return UUID(request.header("x-tenant-id") or "")
             except ValueError:
                 raise Unauthorized("send the tenant's UUID in X-Tenant-ID") from None
+        if settings.mode == "keys":
+            key = self._keys[request] = await self._presented_key(request)
+            return key.tenant
         if settings.is_off:
             return DEFAULT_TENANT
         if (token := request.bearer_token()) is not None:
-            await self.check_password(request, token)
+            await self._check_password(request, token)
         elif cookie := request.cookie(COOKIE):
-            try:
-                (await self._signer()).unsign(cookie, max_age=COOKIE_SECONDS)
-            except itsdangerous.BadData:
-                raise Unauthorized("this sign-in has ended; sign in again") from None
+            await self._unsign(cookie, await self._password())
         else:
             raise Unauthorized("send `Authorization: Bearer <passphrase>`, or sign in")
         return DEFAULT_TENANT
 
+    async def while_valid(
+        self, request: Request, respond: Callable[[], Awaitable[Response]]
+    ) -> Response:
+        """Respond, and stop waiting or streaming if the key that `tenant` accepted is revoked."""
+        if (key := self._keys.get(request)) is None:
+            return await respond()
+        with key.until_revoked():
+            response = await respond()
+        if not isinstance(response, Stream):
+            return response
+
+        async def produce(send: Send) -> None:
+            with key.until_revoked():
+                await response.produce(send)
+
+        return replace(response, produce=produce)
+
     def credential(self, request: Request) -> str:
         """Names what an authenticated request came with, for the record."""
+        if key := self._keys.get(request):
+            return f"key:{key.id}"
         settings = self._live.config.api.auth
         if settings.mode == "header" or settings.is_off:
             return "none" if settings.is_off else "header"
@@ -132,20 +157,50 @@ class Auth:
         if api.auth.mode == "header" or (token and api.admin_key and api.admin_key.matches(token)):
             self.check_admin(request)
             return None
-        if token and api.auth.is_off:
+        is_no_key = api.auth.mode == "keys" and not KEY_FORMAT.fullmatch(token or "")
+        if token and (api.auth.is_off or (is_no_key and api.admin_key)):
             self.check_admin(request)  # so that a wrong key counts as a guess
         return await self.tenant(request)
 
-    async def check_password(self, request: Request, guess: str) -> None:
+    async def sign_in(self, request: Request, secret: str) -> tuple[UUID, str]:
+        """Trade a passphrase or a key for its tenant and a cookie."""
+        settings = self._live.config.api.auth
+        if settings.mode == "keys":
+            key = await self._check_key(secret)
+            return key.tenant, (await self._signer(_KEY_SALT)).sign(str(key.id)).decode()
+        if not settings.is_off:
+            await self._check_password(request, secret)
+        signer = await self._signer(await self._password())
+        return DEFAULT_TENANT, signer.sign(str(DEFAULT_TENANT)).decode()
+
+    async def _presented_key(self, request: Request) -> TenantKey:
+        if (token := request.bearer_token()) is not None:
+            return await self._check_key(token)
+        if not (cookie := request.cookie(COOKIE)):
+            raise Unauthorized("send `Authorization: Bearer <the tenant's key>`, or sign in")
+        if key := await self._store.keys.find(UUID(await self._unsign(cookie, _KEY_SALT))):
+            return key
+        raise Unauthorized("the key of this sign-in has been revoked; sign in with another")
+
+    async def _check_key(self, text: str) -> TenantKey:
+        # No limit on guesses: a key is too long to guess.
+        if key := await self._store.keys.verify(text):
+            return key
+        raise Unauthorized("this key is wrong or revoked; `keelctl tenants create-key` makes one")
+
+    async def _check_password(self, request: Request, guess: str) -> None:
         if not self._guesses.check(request.peer, await self._password(), guess):
             raise Unauthorized("wrong passphrase")
 
-    async def issue_cookie(self) -> str:
-        return (await self._signer()).sign(str(DEFAULT_TENANT)).decode()
+    async def _unsign(self, cookie: str, salt: Secret) -> str:
+        try:
+            return (await self._signer(salt)).unsign(cookie, max_age=COOKIE_SECONDS).decode()
+        except itsdangerous.BadData:
+            raise Unauthorized("this sign-in has ended; sign in again") from None
 
-    async def _signer(self) -> itsdangerous.TimestampSigner:
-        # Salted with the passphrase, so that changing it signs everyone out.
-        key, salt = await self._shared_secret("cookie-key"), await self._password()
+    async def _signer(self, salt: Secret) -> itsdangerous.TimestampSigner:
+        """With the passphrase for a salt, changing it signs everyone out."""
+        key = await self._shared_secret("cookie-key")
         return itsdangerous.TimestampSigner(key.value, salt.value, digest_method=hashlib.sha256)
 
     async def _password(self) -> Secret:

@@ -13,6 +13,7 @@ from keeld.cli.ctl.plugins import plugins
 from keeld.cli.ctl.runtime import runtime
 from keeld.cli.ctl.sessions import sessions
 from keeld.cli.ctl.subagents import subagents
+from keeld.cli.ctl.tenants import tenants
 from keeld.cli.ctl.triggers import triggers
 
 
@@ -32,6 +33,7 @@ main.add_command(plugins)
 main.add_command(runtime)
 main.add_command(sessions)
 main.add_command(subagents)
+main.add_command(tenants)
 main.add_command(triggers)
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from keeld.client._drivers import operation
 from keeld.client._exchange import Call
 from keeld.client._ids import Id
 from keeld.events import Record
+from keeld.wire.keys import KeyCreated, KeyPage, KeyView, NewKey, PageRange, TenantPage
 from keeld.wire.tenants import (
     NewTenant,
     TenantCreated,
@@ -35,6 +36,25 @@ class TenantRoutes:
         return Call(
             "POST", "/v1/tenants", TenantCreated, body, headers=headers, idempotent=True, admin=True
         )
+
+    @operation
+    def tenants(self, *, limit: int = 50, after: str = "") -> Call[TenantPage]:
+        return Call("GET", "/v1/tenants", TenantPage, query=PageRange(limit, after), admin=True)
+
+    @operation
+    def create_key(self, tenant: Id, *, name: str | None = None) -> Call[KeyCreated]:
+        """Each call makes a key, which no later call can show."""
+        return Call("POST", f"{_tenant(tenant)}/keys", KeyCreated, NewKey(name), admin=True)
+
+    @operation
+    def keys(self, tenant: Id, *, limit: int = 50, after: str = "") -> Call[KeyPage]:
+        query = PageRange(limit, after)
+        return Call("GET", f"{_tenant(tenant)}/keys", KeyPage, query=query, admin=True)
+
+    @operation
+    def revoke_key(self, tenant: Id, key_id: Id) -> Call[KeyView]:
+        path = f"{_tenant(tenant)}/keys/{as_uuid(key_id, 'key_id')}"
+        return Call("DELETE", path, KeyView, idempotent=True, admin=True)
 
     @operation
     def tenant_config(self, tenant: Id) -> Call[TenantConfig]:

@@ -27,6 +27,7 @@ from keeld.config.values import (
     Section,
     Url,
 )
+from keeld.config.webhooks import Receiver
 
 ECHO = "echo"
 DEFAULT_AGENT = "default"
@@ -63,7 +64,7 @@ class Tls(Section, frozen=True):
 
 
 class Auth(Section, frozen=True):
-    mode: Literal["password", "header"] = "password"
+    mode: Literal["password", "header", "keys"] = "password"
     password: Secret | None = None
 
     @property
@@ -157,6 +158,12 @@ class Subagents(Section, frozen=True):
     timeout_ms: Millis | None = None
 
 
+class Retention(Section, frozen=True):
+    sessions_ms: (
+        Annotated[int, Meta(ge=1000, le=2**40, description="1000 or more milliseconds")] | None
+    ) = None
+
+
 class Config(Section, frozen=True):
     node: Node = Node()
     database: Database = Database()
@@ -170,5 +177,7 @@ class Config(Section, frozen=True):
     mcp_servers: dict[ServerName, McpServer] = {}
     plugins: dict[Name, Plugin] = {}
     triggers: dict[Name, Trigger] = {}
+    webhooks: dict[Name, Receiver] = {}
+    retention: Retention = Retention()
     director: Director | None = None
     observability: Observability = Observability()

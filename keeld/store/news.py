@@ -8,6 +8,9 @@ that save a poll; nothing depends on their arrival. They are items divided by sp
     c<sid>:<epoch>   the attempt with that epoch is cancelled
     p<sid>           that session's run has parked
     t<tenant>        that tenant has changed
+    k<key>           that tenant's key is revoked
+    x<sid>           that session is erased
+    h                the outbox has something new
     *                too much to list
 """
 

@@ -16,12 +16,16 @@ from keeld.metrics import counter, gauge
 from keeld.store import schema
 from keeld.store.commits import Commits
 from keeld.store.decisions import Decisions
+from keeld.store.erasure import Erasure
 from keeld.store.feed import Feed
+from keeld.store.keys import Keys
+from keeld.store.grants import Grants
 from keeld.store.leases import Leases
 from keeld.store.lines import Lines
 from keeld.store.logs import Logs
 from keeld.store.model import Identity
 from keeld.store.news import MAX_RECONNECT_DELAY, News
+from keeld.store.outbox import Outbox, subscriptions
 from keeld.store.pool import Connection, Outage, Pool
 from keeld.store.sessions import Sessions
 from keeld.store.statements import MIGRATIONS, SQL
@@ -97,10 +101,15 @@ class Store:
         self.commits = Commits(writing, me, self.feed, self._hear)
         self.sessions = Sessions(self._reading, self.commits, self.logs)
         self.tenants = Tenants(self._reading, self.commits)
+        self.keys = Keys(self._reading, self.commits)
         self.decisions = Decisions(self._reading, self.commits)
         self.subagents = Subagents(self._reading, self.commits)
         self.triggers = Triggers(self._reading, self.commits)
         self.lines = Lines(self._reading, self.commits)
+        self.grants = Grants(self._reading)
+        self.erasure = Erasure(self._reading, self.commits)
+        self.outbox = Outbox(self._reading, self.commits)
+        self.commits.webhooks = lambda: subscriptions(live.config.webhooks)
         self.leases = Leases(leasing, self.commits, me, self._hear)
         self._news = News(self._direct, me, self._hear)
 
@@ -112,6 +121,7 @@ class Store:
             nursery.start_soon(self.commits.batcher.run)
             nursery.start_soon(self.logs.batcher.run)
             nursery.start_soon(self.lines.run)
+            nursery.start_soon(self.keys.run)
             task_status.started()
             await self._migrate()
             nursery.start_soon(self._news.run)
@@ -165,6 +175,14 @@ class Store:
                     self.feed.note_parked(int(subject))
                 case "t":
                     self.tenants.forget(UUID(subject))
+                case "k":
+                    self.keys.note_revoked(UUID(subject))
+                case "x":
+                    self.sessions.forget(int(subject))
+                    self.feed.advance(int(subject), None)
+                    self.erasure.stirred.set()
+                case "h":
+                    self.outbox.stirred.set()
                 case "*":
                     self._poll_now.set()
                     if claimant:

@@ -9,9 +9,11 @@ from cachetools import TTLCache
 
 from keeld.store import cursors
 from keeld.store.commits import Commits
+from keeld.store.keys import oldest_after
 from keeld.store.model import NoSuchTenant
 from keeld.store.pool import Pool
 from keeld.store.statements import SQL
+from keeld.wire.keys import PageRange, TenantPage, TenantView
 from keeld.wire.sessions import Key
 from keeld.wire.tenants import TenantDocument, UsagePage, UsageRange, UsageRow, UsageTotals
 
@@ -36,6 +38,14 @@ class Tenants:
         """Returns the tenant's name, which a repeat does not change."""
         [(stored,)] = await self._pool.fetch(SQL["create_tenant"], id, name)
         return str(stored)
+
+    async def page(self, wanted: PageRange) -> TenantPage:
+        """Oldest first."""
+        start = oldest_after(wanted.after)
+        rows = await self._pool.fetch(SQL["list_tenants"], *start, wanted.limit + 1)
+        more, views = len(rows) > wanted.limit, [TenantView(*row) for row in rows[: wanted.limit]]
+        cursor = cursors.encode(views[-1].created_at, views[-1].tenant_id) if more else ""
+        return TenantPage(views, more, cursor)
 
     async def get(self, id: UUID, revision: int = 0) -> Tenant:
         """From the cache, if that has `revision` or a later one."""

@@ -1,4 +1,4 @@
-"""Signing a browser in with the passphrase."""
+"""Signing a browser in with the passphrase, or with a tenant's key."""
 
 from werkzeug.http import dump_cookie
 
@@ -6,7 +6,6 @@ from keeld.api.auth import COOKIE, COOKIE_SECONDS
 from keeld.api.call import Access, ApiRoutes, Call
 from keeld.errors import Conflict, Unauthorized
 from keeld.net.routing import Reply
-from keeld.store.tenants import DEFAULT_TENANT
 from keeld.wire.runtime import Login, SignIn
 
 routes = ApiRoutes()
@@ -14,14 +13,12 @@ routes = ApiRoutes()
 
 @routes.add("POST", "/auth/login", Access.OPEN)
 async def login(call: Call, body: Login) -> Reply[SignIn]:
-    """Trade the passphrase for a cookie."""
+    """Trade the passphrase, or in `keys` mode a tenant's key, for a cookie."""
     auth, settings = call.node.auth, call.node.live.config.api.auth
     if settings.mode == "header":
         raise Conflict("this node leaves signing in to the gateway in front of it")
-    if not settings.is_off:
-        await auth.check_password(call.request, body.password.strip())
-    cookie = _cookie(call, await auth.issue_cookie(), COOKIE_SECONDS)
-    return Reply(SignIn(True, settings.mode, DEFAULT_TENANT), headers=cookie)
+    tenant, cookie = await auth.sign_in(call.request, body.password.strip())
+    return Reply(SignIn(True, settings.mode, tenant), headers=_cookie(call, cookie, COOKIE_SECONDS))
 
 
 @routes.add("POST", "/auth/logout", Access.OPEN)

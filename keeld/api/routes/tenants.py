@@ -1,10 +1,12 @@
-"""Tenants, their documents and their usage."""
+"""Tenants, their keys, their documents and their usage."""
 
 from uuid import UUID, uuid4
 
 from keeld.agent.loadout import check_document
 from keeld.api.call import Access, ApiRoutes, Call
 from keeld.errors import Unauthorized
+from keeld.net.routing import Reply
+from keeld.wire.keys import KeyCreated, KeyPage, KeyView, NewKey, PageRange, TenantPage
 from keeld.wire.tenants import (
     NewTenant,
     TenantConfig,
@@ -27,6 +29,32 @@ async def create_tenant(call: Call, body: NewTenant) -> TenantCreated:
     except ValueError:
         raise Unauthorized("X-Tenant-ID must be a UUID; leave it out to have one made") from None
     return TenantCreated(id, await call.node.store.tenants.create(id, body.name))
+
+
+@routes.add("GET", "/v1/tenants", Access.ADMIN)
+async def list_tenants(call: Call, query: PageRange) -> TenantPage:
+    """List the tenants, oldest first."""
+    return await call.node.store.tenants.page(query)
+
+
+@routes.add("POST", "/v1/tenants/{tenant_id}/keys", Access.ADMIN, status=201)
+async def create_key(call: Call, tenant_id: UUID, body: NewKey) -> Reply[KeyCreated]:
+    """Create a bearer key. Only its hash is stored, so no later answer has it."""
+    created = await call.node.store.keys.create(tenant_id, body.name)
+    return Reply(created, headers={"Cache-Control": "no-store"})
+
+
+@routes.add("GET", "/v1/tenants/{tenant_id}/keys", Access.ADMIN)
+async def list_keys(call: Call, tenant_id: UUID, query: PageRange) -> KeyPage:
+    """List the tenant's keys, oldest first, with the revoked ones."""
+    await call.node.store.tenants.get(tenant_id)
+    return await call.node.store.keys.page(tenant_id, query)
+
+
+@routes.add("DELETE", "/v1/tenants/{tenant_id}/keys/{key_id}", Access.ADMIN)
+async def revoke_key(call: Call, tenant_id: UUID, key_id: UUID) -> KeyView:
+    """Revoke a key and its sign-ins, on every node. A repeat changes nothing."""
+    return await call.node.store.keys.revoke(tenant_id, key_id)
 
 
 @routes.add("PUT", "/v1/tenants/{tenant_id}/config", Access.ADMIN)

@@ -1,0 +1,152 @@
+"""Tenants' bearer keys, and this node's memory of those in use.
+
+A key is `keeld_<its id>_<its secret>`. The node looks an id up once, and from then on checks all
+the keys that it remembers with one query a second, in case the news of a revocation were lost.
+"""
+
+import hashlib
+import hmac
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from uuid import UUID, uuid4
+
+import trio
+
+from keeld.errors import NotFound, Unauthorized, surviving
+from keeld.store import cursors
+from keeld.store.batcher import Batcher
+from keeld.store.commits import Commits
+from keeld.store.model import NoSuchTenant
+from keeld.store.pool import Pool
+from keeld.store.statements import SQL
+from keeld.wire.keys import KeyCreated, KeyPage, KeyView, PageRange
+from keeld.wire.sessions import Instant
+
+CHECK_SECONDS = 1.0
+TRUST_SECONDS = 2.0  # without a check for this long, a key is looked up again
+IDLE_SECONDS = 600.0
+QUERY_GAP = 0.05  # however many unknown keys arrive, they share 20 queries a second
+
+KEY_FORMAT = re.compile(r"keeld_([0-9a-f]{32})_[0-9a-f]{48}")
+
+
+@dataclass(eq=False, slots=True)
+class TenantKey:
+    id: UUID
+    tenant: UUID
+    digest: bytes = field(repr=False)
+    used: float
+    checked: float = 0
+    revoked: bool = False
+    requests: set[trio.CancelScope] = field(default_factory=set)
+
+    @contextmanager
+    def until_revoked(self) -> Iterator[None]:
+        """Revoking the key ends the block with `Unauthorized`."""
+        if not self.revoked:
+            with trio.CancelScope() as scope:
+                self.requests.add(scope)
+                try:
+                    yield
+                finally:
+                    self.requests.remove(scope)
+            if not scope.cancelled_caught:
+                return
+        raise Unauthorized("this key has been revoked; ask the administrator for another")
+
+
+class Keys:
+    def __init__(self, pool: Pool, commits: Commits) -> None:
+        self._pool = pool
+        self._commits = commits
+        self._known: dict[UUID, TenantKey] = {}
+        self._checks = Batcher(self._check, items=10_000, size=1)
+        self._next_query = 0.0
+        self._revoked_meanwhile: set[UUID] = set()
+
+    async def create(self, tenant: UUID, name: str | None) -> KeyCreated:
+        id = uuid4()
+        text = f"keeld_{id.hex}_{secrets.token_hex(24)}"
+        if not await self._pool.fetch(SQL["create_key"], id, tenant, name, _digest(text)):
+            raise NoSuchTenant
+        return KeyCreated(id, text)
+
+    async def page(self, tenant: UUID, wanted: PageRange) -> KeyPage:
+        """Oldest first."""
+        start = oldest_after(wanted.after)
+        rows = await self._pool.fetch(SQL["list_keys"], tenant, *start, wanted.limit + 1)
+        more, keys = len(rows) > wanted.limit, [KeyView(*row) for row in rows[: wanted.limit]]
+        cursor = cursors.encode(keys[-1].created_at, keys[-1].key_id) if more else ""
+        return KeyPage(keys, more, cursor)
+
+    async def revoke(self, tenant: UUID, id: UUID) -> KeyView:
+        outcome = await self._commits.apply("revoke_key", id, id=id, tenant=tenant)
+        if outcome.status == "missing":
+            raise NotFound("this tenant has no such key; list its keys to see their ids")
+        [row] = await self._pool.fetch(SQL["read_key"], id)
+        return KeyView(*row)
+
+    async def verify(self, text: str) -> TenantKey | None:
+        shape = KEY_FORMAT.fullmatch(text)
+        key = await self.find(UUID(shape[1])) if shape else None
+        return key if key and hmac.compare_digest(key.digest, _digest(text)) else None
+
+    async def find(self, id: UUID) -> TenantKey | None:
+        """None if there is no such key, or it is revoked."""
+        now, key = trio.current_time(), self._known.get(id)
+        if key is None or now > key.checked + TRUST_SECONDS:
+            await self._checks.submit([id])
+        if key := self._known.get(id):
+            key.used = now
+        return key
+
+    def note_revoked(self, id: UUID) -> None:
+        self._revoked_meanwhile.add(id)
+        self._end(id)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._checks.run)
+            while True:
+                await trio.sleep(CHECK_SECONDS)
+                lately = trio.current_time() - IDLE_SECONDS
+                self._known = {
+                    id: key for id, key in self._known.items() if key.requests or key.used > lately
+                }
+                if self._known:
+                    with surviving("checking keys"):
+                        await self._checks.submit(list(self._known))
+
+    async def _check(self, batch: list[list[UUID]]) -> list[None]:
+        await trio.sleep_until(self._next_query)
+        ids, now = {id for each in batch for id in each}, trio.current_time()
+        self._next_query = now + QUERY_GAP
+        self._revoked_meanwhile.clear()
+        for id, tenant, digest in await self._pool.fetch(SQL["valid_keys"], list(ids)):
+            if id not in self._revoked_meanwhile:  # the news may overtake our answer
+                self._known.setdefault(id, TenantKey(id, tenant, digest, used=now)).checked = now
+                ids.remove(id)
+        for id in ids:
+            self._end(id)
+        return [None] * len(batch)
+
+    def _end(self, id: UUID) -> None:
+        if key := self._known.pop(id, None):
+            key.revoked = True
+            for request in key.requests:
+                request.cancel()
+
+
+def oldest_after(cursor: str) -> tuple[Instant, UUID]:
+    """Where a page goes on, in a list that is ordered by age and id."""
+    if not cursor:
+        return cursors.EARLIEST, UUID(int=0)
+    created, id = cursors.decode(cursor, tuple[Instant, UUID])
+    return cursors.bounded(created), id
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
