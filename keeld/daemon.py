@@ -12,7 +12,9 @@ import trio
 from quart_trio import QuartTrio
 
 from keeld import __version__, logs
+from keeld.agent.attachments import Attachments
 from keeld.agent.mcp.host import McpHost
+from keeld.agent.mcp.signin import SignIns
 from keeld.agent.providers import Providers
 from keeld.agent.tools.tool import ToolSource
 from keeld.agent.turn import Turns
@@ -32,11 +34,13 @@ from keeld.director.member import Member
 from keeld.errors import StartupError, Unavailable
 from keeld.harness.decisions import Decisions
 from keeld.harness.plugins import PluginHost
+from keeld.harness.retention import Retention
 from keeld.harness.subagents import Subagents
 from keeld.harness.triggers.firings import Firings
 from keeld.harness.triggers.roster import Roster
 from keeld.harness.triggers.scheduler import Scheduler
 from keeld.harness.waiting import BuiltIns, sweep
+from keeld.harness.webhooks import Webhooks
 from keeld.metrics import Metrics
 from keeld.net.certificates import Certificates
 from keeld.net.listener import Listener
@@ -75,6 +79,7 @@ class Daemon:
             _serving(self._director_listener),
             self._providers,
             _running(self._plugins.hooks.run, self._mcp.run),
+            _running(self._webhooks.run, self._retention.run),
             _serving(self._api_listener),
         ):
             with self._director.on_notice(self._heed):
@@ -128,11 +133,12 @@ class Daemon:
 
         self._providers = Providers()
         self._plugins = plugins = PluginHost(live)
-        self._mcp = McpHost(live, invocation.file.parent)
+        sign_ins = SignIns(live, store.grants)
+        self._mcp = McpHost(live, invocation.file.parent, sign_ins)
         emit = plugins.hooks.emit
         decisions, subagents = Decisions(store, live, emit), Subagents(store, live, emit)
         sources: list[ToolSource] = [BuiltIns([decisions.tool, subagents.tool]), plugins, self._mcp]
-        turns = Turns(self._providers, sources, decisions.approve, emit)
+        turns = Turns(self._providers, sources, decisions.approve, emit, Attachments(store.files))
         self._executor = executor = Executor(store, live, turns, Router(director, store.me.key))
         self._heed = partial(heed, director.directory, store, executor)
         self._drain = drain = Drain(store, executor, director, live)
@@ -144,6 +150,8 @@ class Daemon:
         roster = Roster(config, plugins.triggers)
         firings = Firings(store, roster, intake.create_session, intake.deliver, emit)
         self._triggers = Scheduler(store, firings, on_duty=lambda: executor.claiming)
+        self._webhooks = Webhooks(store.outbox, live)
+        self._retention = Retention(store.erasure, live)
 
         self._auth = auth = Auth(live, store, state)
         node = Node(
@@ -157,6 +165,7 @@ class Daemon:
             decisions,
             subagents,
             plugins,
+            sign_ins,
             firings,
             Guesses(),
         )
@@ -184,6 +193,8 @@ class Daemon:
         metrics.add("tools", lambda: turns.tool_counts)
         metrics.add("mcp", self._mcp.statistics)
         metrics.add("hooks", plugins.hooks.statistics)
+        metrics.add("webhooks", self._webhooks.statistics)
+        metrics.add("retention", self._retention.statistics)
         metrics.add("generation", generations.statistics)
         metrics.add("tls", certificates.statistics)
         metrics.add("audit", audit.statistics)

@@ -22,6 +22,7 @@ class Generation:
         config = self.config
         shared = [config.runs, config.providers, config.agents, config.decisions, config.subagents]
         shared += [config.mcp_servers, config.plugins, config.triggers]
+        shared += [config.webhooks, config.retention]
         return hashlib.sha256(repr(shared).encode()).hexdigest()[:16]
 
 

@@ -10,7 +10,7 @@ import msgspec
 import trio
 from msgspec import Raw, Struct
 
-from keeld.errors import Busy, Unavailable
+from keeld.errors import Busy, Invalid, Unavailable
 from keeld.events import Event, Payload
 from keeld.store.batcher import Batcher
 from keeld.store.feed import Feed
@@ -33,8 +33,20 @@ MAX_QUEUED_CHANGES = 1024
 MAX_QUEUED_BYTES = 32 << 20
 
 _BUSY_PAUSES = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.5, 0.5, 0)
-_REFUSALS = {"missing": NoSuchSession, "fenced": LeaseLost, "doomed": RunCancelled}
 _encode = msgspec.json.Encoder().encode
+
+
+class ChildErased(Invalid):
+    def __init__(self) -> None:
+        super().__init__("this request's earlier sub-agent was deleted, and is not started again")
+
+
+_REFUSALS = {
+    "missing": NoSuchSession,
+    "fenced": LeaseLost,
+    "doomed": RunCancelled,
+    "child_erased": ChildErased,
+}
 
 
 class _Grant(Struct):
@@ -101,6 +113,7 @@ class Commits:
         self._on_news = on_news
         self.batcher = Batcher(self._commit, items=200, size=4 << 20)
         self.claimant: Claimant | None = None
+        self.webhooks: Callable[[], str] = str  # see `outbox.subscriptions`
 
     def admit(self) -> None:
         """Refuse a client's change if too many are waiting already."""
@@ -128,15 +141,17 @@ class Commits:
     async def _commit(self, changes: list[_Change]) -> list[Outcome]:
         order = sorted(range(len(changes)), key=lambda index: changes[index].order)
         capacity = self.claimant.capacity() if self.claimant else Capacity(0, 0, 0)
+        webhooks = self.webhooks()
         sent = trio.current_time()
         [(text,)] = await self._pool.fetch(
-            SQL["apply"],
+            SQL["apply_with_webhooks" if webhooks else "apply"],
             self._me.key,
             self._me.name,
             capacity.lease_ms,
             capacity.slots,
             capacity.room,
             _encode([changes[index].arguments for index in order]).decode(),
+            *([webhooks] if webhooks else []),
         )
         answer = _decode(text)
         outcomes = dict(zip(order, answer.outcomes, strict=True))

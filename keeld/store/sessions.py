@@ -1,6 +1,9 @@
 """Sessions, and what clients ask of them: input, a run, a cancel."""
 
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 from uuid import UUID
 
 import msgspec
@@ -26,6 +29,12 @@ from keeld.wire.sessions import (
 
 MAX_QUEUED_RUNS = 1000  # in one session
 TITLE_LENGTH = 60
+
+T = TypeVar("T")
+
+
+class _NothingSubmitted(NoSuchSession):
+    """The session was gone before the input reached it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +76,23 @@ class Sessions:
             metadata=msgspec.json.encode(metadata).decode(),
         )
         if outcome.status == "repeat":
-            return self.remember(Session.of(await self._row("find_session", tenant, id)))
+            try:
+                return await self.find(tenant, id)
+            except NoSuchSession:  # erased in between
+                return await self.create(tenant, id, agent, user, metadata)
         return self.remember(Session(outcome.sid, tenant, id, agent, user, metadata))
 
     async def find(self, tenant: UUID, id: UUID) -> Session:
-        return self._by_id.get((tenant, id)) or self.remember(
-            Session.of(await self._row("find_session", tenant, id))
-        )
+        """Always asks the database: another node may have erased it, and used its id again."""
+        return self.remember(Session.of(await self._row("find_session", tenant, id)))
+
+    async def submitting(self, tenant: UUID, id: UUID, act: Callable[[Session], Awaitable[T]]) -> T:
+        """Spares `find` its query for an `act` that calls `submit`, which notices a stale one."""
+        if remembered := self._by_id.get((tenant, id)):
+            with suppress(_NothingSubmitted):
+                return await act(remembered)
+            self.forget(remembered.sid)
+        return await act(await self.find(tenant, id))
 
     async def by_sid(self, sid: int) -> Session:
         return self._by_sid.get(sid) or self.remember(
@@ -83,6 +102,10 @@ class Sessions:
     def remember(self, session: Session) -> Session:
         self._by_id[session.tenant, session.id] = self._by_sid[session.sid] = session
         return session
+
+    def forget(self, sid: int) -> None:
+        if session := self._by_sid.pop(sid, None):
+            self._by_id.pop((session.tenant, session.id), None)
 
     async def _row(self, query: str, *key: object) -> Row:
         if rows := await self._pool.fetch(SQL[query], *key):
@@ -116,6 +139,8 @@ class Sessions:
         )
         if outcome.status == "full":
             raise Busy("the run queue is full; try again shortly", retry_after=1)
+        if outcome.status == "missing":
+            raise _NothingSubmitted
         outcome.check()
         assert outcome.run_id
         if outcome.status == "repeat" and message:

@@ -40,10 +40,18 @@ async def get_session(call: Call, session_id: UUID) -> SessionView:
     return await call.node.store.sessions.view(call.tenant, session_id)
 
 
+@routes.add("DELETE", "/v1/sessions/{session_id}", Access.TENANT, status=204)
+async def delete_session(call: Call, session_id: UUID) -> None:
+    """Stop a session and its sub-agents, and erase them for good. Their usage stays."""
+    await call.node.store.erasure.erase(await call.session(session_id))
+
+
 @routes.add("POST", "/v1/sessions/{session_id}/input", Access.TENANT, status=(201, 200))
 async def post_input(call: Call, session_id: UUID, body: Input) -> Reply[InputReceipt]:
     """Commit an input and queue its run. A repeated `requestId` answers 200 and runs nothing."""
-    receipt = await call.node.intake.post(await call.session(session_id), body)
+    receipt = await call.node.store.sessions.submitting(
+        call.tenant, session_id, lambda session: call.node.intake.post(session, body)
+    )
     return Reply(receipt, status=201 if receipt.created else 200)
 
 

@@ -29,6 +29,9 @@ BEGIN
         INSERT INTO keeld.events (sid, seq, at, run_id, size, kind, request_id, payload)
         VALUES (s.sid, s.last_seq, s.updated_at, run, octet_length(events->i->>1),
                 events->i->>0, request, (events->i->>1)::json);
+        IF current_setting('keeld.webhooks', true) <> '' THEN
+            PERFORM code.post(s, events->i->>0);
+        END IF;
         IF events->i->>0 IN ('user.message', 'assistant.message') THEN
             s.last_message_at := s.updated_at;
         END IF;

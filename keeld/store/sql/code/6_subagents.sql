@@ -11,7 +11,9 @@ BEGIN
         RETURN jsonb_build_object('status', code.objection(before, op));
     END IF;
     SELECT sid INTO known FROM keeld.subagents WHERE parent = before.sid AND key = op->>'key';
-    IF FOUND THEN
+    IF FOUND AND NOT EXISTS (SELECT FROM keeld.sessions WHERE sid = known) THEN
+        RETURN '{"status": "child_erased"}';
+    ELSIF FOUND THEN
         RETURN jsonb_build_object('status', 'repeat', 'sid', known);
     ELSIF before.doomed > 0 THEN
         RETURN '{"status": "doomed"}';

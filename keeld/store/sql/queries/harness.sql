@@ -7,6 +7,7 @@ SELECT code.decision_text(d) FROM keeld.decisions d WHERE sid = $1 AND request_i
 -- name: list_decisions
 SELECT serial, code.decision_text(d) FROM keeld.decisions d
 WHERE tenant = $1 AND serial > $2 {filters}
+  AND (SELECT true FROM keeld.sessions WHERE sid = d.sid)  -- not erased
 ORDER BY serial
 LIMIT $3;
 

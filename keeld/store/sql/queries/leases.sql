@@ -1,6 +1,9 @@
 -- name: apply
 SELECT code.apply($1, $2, $3, $4, $5, $6);
 
+-- name: apply_with_webhooks
+SELECT code.apply($1, $2, $3, $4, $5, $6) FROM set_config('keeld.webhooks', $7, true);
+
 -- name: survey
 SELECT * FROM code.survey($1, $2, $3, $4, $5, $6);
 

@@ -1,0 +1,77 @@
+"""Events that webhooks have yet to receive. `code.append` writes them; any node sends them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import UUID
+
+import msgspec
+import trio
+
+from keeld.config.webhooks import Receiver
+from keeld.store.commits import Commits
+from keeld.store.pool import Pool
+from keeld.store.statements import SQL
+
+LEASE_MARGIN_MS = 2000  # beyond the receiver's timeout, to record how the try went
+DROP_BATCH = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    id: UUID
+    webhook: str
+    tries: int  # with this one
+    tenant: UUID
+    session: UUID
+    seq: int
+    kind: str
+    at: datetime
+    payload: str
+
+
+def subscriptions(receivers: Mapping[str, Receiver]) -> str:
+    """What `code.post` needs to know. Empty if there are no webhooks."""
+    wanted = [
+        {"name": name, "events": each.events, "tenants": each.tenants, "life_ms": each.retry_for_ms}
+        for name, each in receivers.items()
+    ]
+    return msgspec.json.encode(wanted).decode() if wanted else ""
+
+
+class Outbox:
+    def __init__(self, pool: Pool, commits: Commits) -> None:
+        self._pool = pool
+        self._commits = commits
+        self.stirred = trio.Event()  # there may be something to claim; `claim` renews it
+
+    async def claim(
+        self, receivers: Mapping[str, Receiver], room: Mapping[str, int]
+    ) -> list[Delivery]:
+        """Lease deliveries that are due: for each webhook, as many as it has `room` for."""
+        self.stirred = trio.Event()
+        if not any(room.values()):
+            return []
+        leases = [receivers[name].timeout_ms + LEASE_MARGIN_MS for name in room]
+        rows = await self._pool.fetch(
+            SQL["claim_deliveries"], list(room), list(room.values()), leases
+        )
+        return [Delivery(*row) for row in rows]
+
+    async def end_try(self, delivery: Delivery, retry_in: float | None) -> None:
+        """With no `retry_in`, the delivery is over."""
+        retry_ms = None if retry_in is None else round(1000 * retry_in)
+        await self._commits.apply(
+            "end_try", delivery.id, id=delivery.id, tries=delivery.tries, retry_ms=retry_ms
+        )
+
+    async def backlog(self) -> dict[str, int]:
+        return {row[0]: row[1] for row in await self._pool.fetch(SQL["count_deliveries"])}
+
+    async def trim(self, webhook: str, keep: int) -> int:
+        """Drop what has expired, and all but the newest `keep`. Returns how many that was."""
+        total, dropped = 0, DROP_BATCH
+        while dropped == DROP_BATCH:
+            [(dropped,)] = await self._pool.fetch(SQL["drop_deliveries"], webhook, DROP_BATCH, keep)
+            total += dropped
+        return total
