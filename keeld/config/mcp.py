@@ -24,6 +24,18 @@ VariableName = Annotated[
 HeaderName = Annotated[
     str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z", description="a header's name, such as Authorization")
 ]
+Scope = Annotated[str, Meta(pattern=r"^[!#-\[\]-~]+\Z", description="one scope, with no space")]
+
+
+class OAuth(Section, frozen=True):
+    client_id: str | None = None
+    client_secret: Secret | None = None
+    scopes: tuple[Scope, ...] | None = None
+    issuer: Url | None = None
+
+    def __post_init__(self) -> None:
+        if self.client_secret and not self.client_id:
+            raise Mistake("client_secret", "needs client_id as well")
 
 
 class McpServer(Section, frozen=True):
@@ -32,6 +44,7 @@ class McpServer(Section, frozen=True):
     cwd: Path | None = None
     url: Url | None = None
     headers: dict[HeaderName, Secret] = {}
+    oauth: OAuth | None = None
     approval: Approval = ()
     replay_safe: Patterns = ()
     timeout_ms: Millis = 300_000
@@ -44,17 +57,23 @@ class McpServer(Section, frozen=True):
             raise Mistake("command", "give either a command or a url")
         if self.command and not self.command[0]:
             raise Mistake("command", "the first item is empty; name a program")
-        for key in ("env", "cwd") if self.url else ("headers",):
+        for key in ("env", "cwd") if self.url else ("headers", "oauth"):
             if getattr(self, key):
                 raise Mistake(key, f"has no effect with a {'url' if self.url else 'command'}")
         for name, secret in self.headers.items():
             if not secret.value.isascii():
                 raise Mistake(f"headers.{name}", "a header's value must be ASCII")
+        if self.oauth and self.has_authorization:
+            raise Mistake("oauth", "has no effect with an Authorization header; remove one")
+
+    @property
+    def has_authorization(self) -> bool:
+        return "authorization" in map(str.lower, self.headers)
 
     @property
     def endpoint(self) -> object:
         """What a connection is made from. The other keys can change under one that is open."""
-        return self.command, self.env, self.cwd, self.url, self.headers
+        return self.command, self.env, self.cwd, self.url, self.headers, self.oauth
 
     def redact(self, text: str) -> str:
         """For a server's complaints, which may quote a secret, or the token after `Bearer`."""

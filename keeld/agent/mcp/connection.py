@@ -18,7 +18,7 @@ from keeld.agent.mcp.http import Denied, http_transport
 from keeld.agent.mcp.offers import Offer, offer
 from keeld.agent.mcp.results import output
 from keeld.agent.mcp.stdio import stdio_transport
-from keeld.agent.mcp.target import AuthFor, Broken, Expired, Target
+from keeld.agent.mcp.target import Broken, Expired, Target
 from keeld.agent.tools.tool import Output, Use
 
 log = logging.getLogger(__name__)
@@ -38,11 +38,8 @@ _EXPIRY_GRACE = 2.0
 class Connection:
     """`on_offers` is told the tools once calls can be made, and after each change."""
 
-    def __init__(
-        self, target: Target, auth_for: AuthFor, on_offers: Callable[[list[Offer]], None]
-    ) -> None:
+    def __init__(self, target: Target, on_offers: Callable[[list[Offer]], None]) -> None:
         self._target = target
-        self._auth_for = auth_for
         self._on_offers = on_offers
         self._client: Client | None = None
         self._scope = trio.CancelScope()
@@ -94,14 +91,12 @@ class Connection:
             self._calls -= 1
             if self._expired and not self._calls:
                 self._scope.cancel()
-        return output(result, self._target.settings)
+        return output(result, self._target)
 
     def _new_client(self) -> Client:
         target = self._target
         return Client(
-            http_transport(target, self._auth_for(target))
-            if target.settings.url
-            else stdio_transport(target),
+            http_transport(target) if target.settings.url else stdio_transport(target),
             client_info=types.Implementation(name="keeld", version=__version__),
             message_handler=self._on_message,
             cache=None,
@@ -179,7 +174,7 @@ class Connection:
             error = error.__cause__
         if isinstance(error, ValidationError):
             return "its reply does not follow the protocol"
-        return self._target.settings.redact(str(error) or type(error).__name__)[:1000]
+        return self._target.redact(str(error) or type(error).__name__)[:1000]
 
 
 def _meta(use: Use) -> dict[str, Any]:

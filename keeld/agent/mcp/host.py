@@ -11,7 +11,8 @@ import trio
 
 from keeld.agent.mcp.link import Link, McpStatistics
 from keeld.agent.mcp.offers import Offer
-from keeld.agent.mcp.target import AuthFor, Target
+from keeld.agent.mcp.signin import SignIns
+from keeld.agent.mcp.target import Target
 from keeld.agent.tools.tool import Output, Tool, Use
 from keeld.config.live import Generation, Live
 from keeld.config.mcp import McpServer
@@ -37,12 +38,10 @@ class _Server:
 class McpHost:
     """A `ToolSource`. Relative commands start at `folder`."""
 
-    def __init__(
-        self, live: Live, folder: Path = Path(), auth_for: AuthFor = lambda target: None
-    ) -> None:
+    def __init__(self, live: Live, folder: Path = Path(), sign_ins: SignIns | None = None) -> None:
         self._live = live
         self._folder = folder.absolute()
-        self._auth_for = auth_for
+        self._sign_ins = sign_ins
         self._servers: list[_Server] = []  # settings are not hashable, and there are few
         self._counts = McpStatistics(0, 0, 0, 0, 0)
 
@@ -57,12 +56,6 @@ class McpHost:
     def statistics(self) -> McpStatistics:
         states = [link.is_up for server in self._servers for link in server.links.values()]
         return replace(self._counts, up=states.count(True), down=states.count(False))
-
-    def disconnect(self, name: str, tenant: UUID) -> None:
-        """For when a tenant's credentials change. Its next need makes a new connection."""
-        for server in self._servers:
-            if server.name == name and tenant in server.links:
-                server.links.pop(tenant).close()
 
     async def tools(
         self, generation: Generation, tenant: UUID, wanted: Callable[[str], bool]
@@ -91,7 +84,15 @@ class McpHost:
                 nursery.start_soon(find, name)
         return [tool for tools in found.values() for tool in tools]
 
+    async def _follow_sign_in(self, server: _Server, tenant: UUID) -> None:
+        """Asks the database, since the sign-in may have ended on another node a moment ago."""
+        link = server.links.get(tenant)
+        credentials = link.target.credentials if link else None
+        if credentials and await credentials.are_outdated() and server.links.get(tenant) is link:
+            server.links.pop(tenant).retire()
+
     async def _offers(self, server: _Server, tenant: UUID) -> list[Offer]:
+        await self._follow_sign_in(server, tenant)
         if (link := await self._wait_for_link(server, tenant)) is None:
             return []
         with link.in_use():
@@ -140,8 +141,10 @@ class McpHost:
                     return None
                 evicted = min(idle, key=lambda link: link.last_used)
                 server.links.pop(evicted.target.tenant).close()
-            target = Target(server.name, server.settings, tenant, self._folder)
-            server.links[tenant] = link = Link(target, self._auth_for, self._counts)
+            name, settings, sign_ins = server.name, server.settings, self._sign_ins
+            credentials = sign_ins.credentials(tenant, name, settings) if sign_ins else None
+            target = Target(name, settings, tenant, self._folder, credentials)
+            server.links[tenant] = link = Link(target, self._counts)
             self._nursery.start_soon(link.run, evicted)
         return server.links[tenant]
 

@@ -10,6 +10,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared._per_request_error import PerRequestError
 
 from keeld.agent.mcp.target import MAX_MESSAGE_BYTES, TOO_LARGE, Target
+from keeld.errors import Refusal
 
 _CONNECT_TIMEOUT = 10.0
 _FAREWELL_TIMEOUT = 1.0
@@ -20,9 +21,9 @@ class Denied(PerRequestError):
 
 
 @asynccontextmanager
-async def http_transport(target: Target, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
+async def http_transport(target: Target) -> AsyncIterator[Any]:
     assert target.settings.url
-    client = await trio.to_thread.run_sync(_Client, target, auth)  # it loads certificates
+    client = await trio.to_thread.run_sync(_Client, target)  # it loads certificates
     async with (
         client,
         streamable_http_client(
@@ -36,25 +37,42 @@ async def http_transport(target: Target, auth: httpx2.Auth | None) -> AsyncItera
 
 
 class _Client(httpx2.AsyncClient):
-    def __init__(self, target: Target, auth: httpx2.Auth | None) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__(
-            auth=auth,
             timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=8),
             event_hooks={"response": [_bound]},
         )
         self.headers.update({name: each.value for name, each in target.settings.headers.items()})
         self.headers["Accept-Encoding"] = "identity"
+        self._credentials = target.credentials
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         if request.method == "DELETE":
             with trio.fail_after(_FAREWELL_TIMEOUT):
                 return await super().send(request, **options)
+        token = await self._sign(request)
         response = await super().send(request, **options)
+        if response.status_code == 401 and token:  # so the server did not act on it
+            await response.aclose()
+            if await self._sign(request, rejected=token):
+                response = await super().send(request, **options)
         if response.status_code in (401, 403):  # the SDK would not say which error it was
             await response.aclose()
             raise Denied(f"it answered {response.status_code} {response.reason_phrase}")
         return response
+
+    async def _sign(self, request: httpx2.Request, rejected: str | None = None) -> str | None:
+        try:
+            token = await self._credentials.token(rejected) if self._credentials else None
+        except Refusal as refusal:
+            raise Denied(str(refusal)) from None
+        if token:
+            # The client's own header serves the farewell, which has no time for a refresh.
+            request.headers["Authorization"] = self.headers["Authorization"] = f"Bearer {token}"
+        elif self._credentials:
+            request.headers.pop("Authorization", None)
+        return token
 
 
 async def _bound(response: httpx2.Response) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from keeld.agent.mcp.offers import Offer
-from keeld.agent.mcp.target import AuthFor, Expired, Target
+from keeld.agent.mcp.target import Expired, Target
 from keeld.agent.tools.tool import Output, Use
 from keeld.errors import surviving
 from keeld.metrics import counter, gauge
@@ -33,14 +33,14 @@ class McpStatistics:
 
 
 class Link:
-    def __init__(self, target: Target, auth_for: AuthFor, counts: McpStatistics) -> None:
+    def __init__(self, target: Target, counts: McpStatistics) -> None:
         self.target = target
         self.offers: list[Offer] = []  # these outlast a connection, so that prompts stay the same
         self.tried = trio.Event()  # the first connection has been made, or has failed
         self.closed = trio.Event()
         self.users = 0
         self.last_used = self.created = trio.current_time()
-        self._auth_for = auth_for
+        self._is_retired = False
         self._counts = counts
         self._connection: Connection | None = None
         self._scope = trio.CancelScope()
@@ -61,6 +61,14 @@ class Link:
         finally:
             self.users -= 1
             self.last_used = trio.current_time()
+            if self._is_retired:
+                self.retire()
+
+    def retire(self) -> None:
+        """Close once the calls under way have ended."""
+        self._is_retired = True
+        if not self.users:
+            self.close()
 
     def close(self) -> None:
         self._scope.cancel()
@@ -102,7 +110,7 @@ class Link:
         pause = FIRST_PAUSE
         while True:
             began = trio.current_time()
-            self._connection = Connection(self.target, self._auth_for, self._on_offers)
+            self._connection = Connection(self.target, self._on_offers)
             self._problem = await self._connection.run()
             self._connection, self._needed = None, trio.Event()
             self._failures += 1

@@ -5,19 +5,19 @@ import json
 
 from mcp import types
 
+from keeld.agent.mcp.target import Target
 from keeld.agent.tools.tool import Output
-from keeld.config.mcp import McpServer
 from keeld.events import Image, Text
 
 
-def output(result: types.CallToolResult, settings: McpServer) -> Output:
+def output(result: types.CallToolResult, target: Target) -> Output:
     blocks = [_block(each) for each in result.content]
     # A server is meant to repeat its structured content as text, and most do.
     has_text = any(isinstance(each, types.TextContent) and each.text for each in result.content)
     if result.structured_content is not None and not has_text:
         blocks.append(Text(json.dumps(result.structured_content, ensure_ascii=False)))
     if result.is_error:
-        blocks = [Text(settings.redact(b.text)) if isinstance(b, Text) else b for b in blocks]
+        blocks = [Text(target.redact(b.text)) if isinstance(b, Text) else b for b in blocks]
     return Output(blocks, result.is_error)
 
 

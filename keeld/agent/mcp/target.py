@@ -1,15 +1,11 @@
 """What a connection is made to, and how one fails."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 from uuid import UUID
 
+from keeld.agent.mcp.credentials import Credentials
 from keeld.config.mcp import McpServer
-
-if TYPE_CHECKING:
-    import httpx2
 
 MAX_MESSAGE_BYTES = 16 << 20
 TOO_LARGE = f"it sent a message of more than {MAX_MESSAGE_BYTES >> 20} MiB"
@@ -23,14 +19,14 @@ class Target:
     settings: McpServer
     tenant: UUID
     folder: Path  # where relative paths start
+    credentials: Credentials | None = None
 
     @property
     def log_fields(self) -> dict[str, object]:
         return {"server": self.name, "tenant": self.tenant}
 
-
-# Asked each time that a connection to a `url` is made. Signs that connection's requests.
-AuthFor = Callable[[Target], "httpx2.Auth | None"]
+    def redact(self, text: str) -> str:
+        return self.settings.redact(self.credentials.redact(text) if self.credentials else text)
 
 
 class Broken(Exception):

@@ -1,0 +1,44 @@
+"""Signing a tenant in to an MCP server."""
+
+import msgspec
+
+from keeld.api.call import Access, ApiRoutes, Call
+from keeld.errors import Refusal
+from keeld.net.routing import Raw
+from keeld.wire.mcp import McpAuthorized, McpCallback, McpCallbackQuery, McpRedirect, McpSignIn
+
+routes = ApiRoutes()
+
+CALLBACK = "/v1/mcp/callback"
+
+
+@routes.add("POST", "/v1/mcp/servers/{name}/signin", Access.TENANT)
+async def begin_mcp_sign_in(call: Call, name: str, body: McpSignIn) -> McpRedirect | McpAuthorized:
+    """Learn where to send the user's browser, or that the tenant is already signed in."""
+    request = call.request
+    await call.node.store.tenants.get(call.tenant)
+    secure = request.secure or request.header("x-forwarded-proto") == "https"
+    own = f"{'https' if secure else 'http'}://{request.header('host')}{CALLBACK}"
+    return await call.node.sign_ins.begin(call.tenant, name, body.redirect_url or own)
+
+
+@routes.add("GET", CALLBACK, Access.OPEN)
+async def receive_mcp_redirect(call: Call, query: McpCallbackQuery) -> Raw:
+    """Finish a sign-in from the browser. The state is the only credential."""
+    try:
+        name = await call.node.sign_ins.finish(msgspec.to_builtins(query))
+    except Refusal as refusal:
+        return _page(f"Not signed in: {refusal}.", refusal.status)
+    return _page(f"Signed in to {name}. You can close this page.", 200)
+
+
+@routes.add("POST", CALLBACK, Access.TENANT)
+async def finish_mcp_sign_in(call: Call, body: McpCallback) -> McpAuthorized:
+    """Finish a sign-in whose redirect went to the application."""
+    await call.node.sign_ins.finish(msgspec.to_builtins(body), (call.tenant, body.server))
+    return McpAuthorized()
+
+
+def _page(text: str, status: int) -> Raw:
+    headers = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"}
+    return Raw(f"{text}\n".encode(), "text/plain; charset=utf-8", status=status, headers=headers)
