@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 from uuid import UUID
 
+from keeld.agent.mcp.signin import SignIns
 from keeld.api.auth import Auth, Guesses
 from keeld.audit import Audit
 from keeld.config.live import Live
@@ -38,6 +39,7 @@ class Node:
     decisions: Decisions
     subagents: Subagents
     plugins: PluginHost
+    sign_ins: SignIns
     firings: Firings
     webhook_guesses: Guesses  # apart, so that a sender with a wrong token locks out no user
 
