@@ -1,13 +1,14 @@
 """The routes of sessions, their inputs, runs and events."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 from uuid import uuid4
 
 from keeld.client._cluster import Cluster, as_uuid
 from keeld.client._drivers import operation
-from keeld.client._exchange import Call
+from keeld.client._exchange import Call, Exchange
+from keeld.client._files import _Deletion, _transfer
 from keeld.client._ids import Id, or_new, session_path
 from keeld.client._subscription import Subscription
 from keeld.events import Selection
@@ -63,6 +64,11 @@ class SessionRoutes:
     def session(self, session: Id) -> Call[SessionView]:
         return Call("GET", session_path(session), SessionView)
 
+    @_transfer
+    def delete_session(self: Any, session: Id) -> Exchange[None]:
+        """Stop a session and its sub-agents, and erase them for good."""
+        return _Deletion(self, Call("DELETE", session_path(session), type(None)))
+
     @operation
     def send(
         self,
@@ -75,9 +81,13 @@ class SessionRoutes:
         selection: Selection | None = None,
         params: InputParams | None = None,
         output_schema: dict[str, Any] | None = None,
+        files: Iterable[Id] = (),
     ) -> Call[InputReceipt]:
         """Commit an input. With `wait`, return once its run has settled, or the session parks."""
-        body = Input(text, or_new(request_id), delivery, selection, params, wait, output_schema)
+        ids = tuple(as_uuid(file, "each of files") for file in files)
+        body = Input(
+            text, or_new(request_id), delivery, selection, params, wait, output_schema, ids
+        )
         return _submission(session, "input", body)
 
     @operation

@@ -25,7 +25,7 @@ from keeld.wire.sessions import EventPage, SessionStatus
 
 SEQ = click.IntRange(0, 2**53)
 
-sessions = listing("sessions", "List, read, cancel and retry sessions.")
+sessions = listing("sessions", "List, read, cancel, retry and delete sessions.")
 
 _id = click.argument("id", type=click.UUID)
 
@@ -82,6 +82,14 @@ def cancel(client: Client, id: UUID) -> Outcome:
     receipt = client.cancel(id)
     line = f"{receipt.status.capitalize()}." if receipt.cancelled else "Nothing was running."
     return Outcome(receipt, [line])
+
+
+@command(sessions, "delete")
+@_id
+def delete(client: Client, id: UUID) -> Outcome:
+    """Stop a session and its sub-agents, and erase them for good."""
+    client.delete_session(id)
+    return Outcome({}, ["Deleted."])
 
 
 @command(sessions, "retry")
