@@ -9,6 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from keeld.agent.asking import Asker, ModelStatistics
+from keeld.agent.attachments import Attachments
 from keeld.agent.compaction import Compactor
 from keeld.agent.hooks import Emit
 from keeld.agent.journal import OVER_BUDGET, Journal
@@ -29,12 +30,18 @@ class Turns:
     """What every run on this node works with."""
 
     def __init__(
-        self, providers: Providers, sources: Sequence[ToolSource], approve: Approve, emit: Emit
+        self,
+        providers: Providers,
+        sources: Sequence[ToolSource],
+        approve: Approve,
+        emit: Emit,
+        attachments: Attachments,
     ) -> None:
         self.providers = providers
         self.sources = sources
         self.approve = approve
         self.emit = emit
+        self.attachments = attachments
         self.model_counts = ModelStatistics(0, 0, 0, 0)
         self.tool_counts = ToolStatistics(0, 0, 0)
 
@@ -174,8 +181,10 @@ class _Loop:
         if self._compactor.is_due(prompt):
             await self._compactor.compact(prompt)
             return None
+        tenant = journal.lease.session.tenant
+        window = self._config.providers[agent.provider].models[agent.model].context_window
         try:
-            completion = await self._asker.ask(prompt)
+            completion = await self._turns.attachments.ask(self._asker, prompt, tenant, window)
         except ProviderError as error:
             if error.too_long and self._compactor.note_refusal(prompt):
                 return None

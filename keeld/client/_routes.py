@@ -2,6 +2,8 @@
 
 from keeld.client._catalog import CatalogRoutes
 from keeld.client._decisions import DecisionRoutes
+from keeld.client._files import FileRoutes
+from keeld.client._mcp import McpRoutes
 from keeld.client._node import NodeRoutes
 from keeld.client._sessions import SessionRoutes
 from keeld.client._subagents import SubagentRoutes
@@ -11,10 +13,12 @@ from keeld.client._triggers import TriggerRoutes
 
 class Routes(
     SessionRoutes,
+    FileRoutes,
     DecisionRoutes,
     SubagentRoutes,
     TriggerRoutes,
     CatalogRoutes,
+    McpRoutes,
     TenantRoutes,
     NodeRoutes,
 ):

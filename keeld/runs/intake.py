@@ -12,7 +12,7 @@ from keeld.agent.loadout import default_agent, resolve_agent, select
 from keeld.agent.structured import check_schema
 from keeld.config.live import Live
 from keeld.errors import Invalid, NotFound, Unavailable
-from keeld.events import AssistantMessage, Event, RunFinished, Sampling, UserMessage
+from keeld.events import AssistantMessage, Attachment, Event, RunFinished, Sampling, UserMessage
 from keeld.runs.drain import Drain
 from keeld.runs.executor import Executor
 from keeld.store.feed import Subscription
@@ -56,12 +56,16 @@ class Intake:
         )
 
     async def post(self, session: Session, new: Input) -> InputReceipt:
-        if not new.text or new.text.isspace():
+        files: tuple[Attachment, ...] = ()
+        if new.files:
+            files = await self._store.files.attach(session, new.files, new.request_id)
+        elif not new.text or new.text.isspace():
             raise Invalid("`text` is blank; say something")
         if new.output_schema is not None:
             await check_schema(new.output_schema)
         message = UserMessage(
             text=new.text,
+            files=files,
             request_id=new.request_id or str(uuid4()),
             delivery=new.delivery,
             selection=new.selection,

@@ -18,8 +18,9 @@ from keeld.store.commits import Commits
 from keeld.store.decisions import Decisions
 from keeld.store.erasure import Erasure
 from keeld.store.feed import Feed
-from keeld.store.keys import Keys
+from keeld.store.files import Files
 from keeld.store.grants import Grants
+from keeld.store.keys import Keys
 from keeld.store.leases import Leases
 from keeld.store.lines import Lines
 from keeld.store.logs import Logs
@@ -110,6 +111,7 @@ class Store:
         self.erasure = Erasure(self._reading, self.commits)
         self.outbox = Outbox(self._reading, self.commits)
         self.commits.webhooks = lambda: subscriptions(live.config.webhooks)
+        self.files = Files(self._reading, self.shared_secret)
         self.leases = Leases(leasing, self.commits, me, self._hear)
         self._news = News(self._direct, me, self._hear)
 
@@ -125,6 +127,7 @@ class Store:
             task_status.started()
             await self._migrate()
             nursery.start_soon(self._news.run)
+            nursery.start_soon(self.files.sweep)
             await self._poll()
 
     async def _migrate(self) -> None:

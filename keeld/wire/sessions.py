@@ -74,6 +74,7 @@ class Input(Body, frozen=True):
     params: InputParams | None = None
     wait: bool = False
     output_schema: dict[str, Any] | None = None
+    files: Annotated[tuple[UUID, ...], Meta(max_length=10)] = ()
 
 
 class Retry(Body, frozen=True):

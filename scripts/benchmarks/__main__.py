@@ -7,7 +7,7 @@ import click
 
 from scripts.benchmarks.harness import BENCHMARKS, Bench
 
-for module in ("ring", "parked"):
+for module in ("ring", "parked", "files"):
     importlib.import_module(f"scripts.benchmarks.{module}")
 
 _LIST = "\n".join(f"{name:14}{run.__doc__}" for name, run in BENCHMARKS.items())

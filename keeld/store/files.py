@@ -1,0 +1,175 @@
+"""Files, kept in chunks. No connection is held from one chunk to the next."""
+
+import hashlib
+import hmac
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from uuid import UUID, uuid4
+
+import trio
+
+from keeld.errors import Busy, Invalid, NotFound, Unavailable, surviving
+from keeld.events import Attachment, UserMessage, decode_payload
+from keeld.store.model import Session
+from keeld.store.pool import Outage, Pool, Row
+from keeld.store.statements import SQL
+
+CHUNK = 256 * 1024
+MAX_TRANSFERS = 128  # on one node
+MAX_TENANT_TRANSFERS = 32
+UPLOAD_LEASE = timedelta(seconds=30)
+SWEEP_INTERVAL = 3.0
+DISCARD_PATIENCE = 3.0  # what is left after that falls to the sweep
+
+
+class NoSuchFile(NotFound):
+    def __init__(self) -> None:
+        super().__init__("there is no such file; check the id, or upload it again")
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    id: UUID
+    blob: UUID
+    size: int
+    sha256: bytes
+    mime: str
+    name: str
+    created_at: datetime
+
+
+class Upload:
+    """Bytes on their way into a blob."""
+
+    def __init__(self, execute: Callable[..., Awaitable[list[Row]]]) -> None:
+        self._execute = execute
+        self._unsent = bytearray()
+        self.blob = uuid4()
+        self.size = 0
+        self.hash = hashlib.sha256()
+
+    async def write(self, data: bytes) -> None:
+        self.hash.update(data)
+        self.size += len(data)
+        self._unsent += data
+        if len(self._unsent) >= CHUNK:
+            await self.flush()
+
+    async def flush(self) -> None:
+        chunk, self._unsent = self._unsent, bytearray()
+        if chunk and not await self._execute("add_chunk", self.blob, self.size - len(chunk), chunk):
+            raise Outage  # which lasted so long that the blob was swept
+
+
+class Files:
+    def __init__(self, pool: Pool, shared_secret: Callable[[str], Awaitable[str]]) -> None:
+        self._pool = pool
+        self._shared_secret = shared_secret
+        self._id_key = b""
+        self._turn = trio.StrictFIFOLock()
+        self._transfers: Counter[UUID] = Counter()
+        self._uploading: set[UUID] = set()
+
+    @contextmanager
+    def transfer(self, tenant: UUID) -> Iterator[None]:
+        """Hold one of the node's places for an upload or a download."""
+        if self._transfers[tenant] >= MAX_TENANT_TRANSFERS:
+            raise Busy(
+                f"this tenant has {MAX_TENANT_TRANSFERS} file transfers under way on this node; "
+                "wait for one to end",
+                retry_after=1,
+            )
+        if self._transfers.total() >= MAX_TRANSFERS:
+            raise Busy("this node is busy with file transfers; try again shortly", retry_after=1)
+        self._transfers[tenant] += 1
+        try:
+            yield
+        finally:
+            self._transfers -= Counter([tenant])  # which drops a count of zero
+
+    @asynccontextmanager
+    async def upload(self) -> AsyncIterator[Upload]:
+        """Whatever `finish` has not made a file of is gone when the block ends."""
+        upload = Upload(self._in_turn)
+        self._uploading.add(upload.blob)
+        try:
+            await self._in_turn("begin_blob", upload.blob, UPLOAD_LEASE)
+            yield upload
+        finally:
+            self._uploading.remove(upload.blob)
+            with trio.move_on_after(DISCARD_PATIENCE, shield=True), suppress(Unavailable):
+                await self._in_turn("discard_blob", upload.blob)
+
+    async def finish(self, upload: Upload, tenant: UUID, name: str, mime: str) -> File:
+        """If the tenant has these bytes already, that file stands as it is."""
+        await upload.flush()
+        self._id_key = self._id_key or (await self._shared_secret("file_ids")).encode()
+        digest = upload.hash.digest()
+        id = UUID(bytes=hmac.digest(self._id_key, tenant.bytes + digest, "sha256")[:16], version=4)
+        rows = await self._in_turn(
+            "finish_file", tenant, id, upload.blob, upload.size, digest, mime, name
+        )
+        if not rows:
+            raise Outage
+        return File(*rows[0])
+
+    async def find(self, tenant: UUID, id: UUID) -> File:
+        if not (found := await self.among(tenant, [id])):
+            raise NoSuchFile
+        return found[id]
+
+    async def among(self, tenant: UUID, ids: Collection[UUID]) -> dict[UUID, File]:
+        """Those of `ids` that the tenant has."""
+        rows = await self._pool.fetch(SQL["find_files"], tenant, list(ids))
+        return {row["id"]: File(*row) for row in rows}
+
+    async def attach(
+        self, session: Session, ids: Collection[UUID], request_id: str | None
+    ) -> tuple[Attachment, ...]:
+        """What an input records of its files. A repeat may name one that has since been deleted."""
+        known = {
+            id: Attachment(file_id=str(id), name=file.name, mime=file.mime, size=file.size)
+            for id, file in (await self.among(session.tenant, ids)).items()
+        }
+        if request_id is not None:
+            for (payload,) in await self._pool.fetch(SQL["earlier_input"], session.sid, request_id):
+                if isinstance(earlier := decode_payload(UserMessage.KIND, payload), UserMessage):
+                    known |= {UUID(each.file_id): each for each in earlier.files}
+        if missing := next((id for id in ids if id not in known), None):
+            raise Invalid(f"`files`: there is no file {missing}; upload it with POST /v1/files")
+        return tuple(known[id] for id in dict.fromkeys(ids))
+
+    async def read(
+        self, file: File, start: int, stop: int, take: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        """Hand over that part piece by piece. Raises `NoSuchFile` if it is deleted meanwhile."""
+        while start < stop:
+            rows = await self._in_turn("read_chunk", file.blob, start, stop - start)
+            if not rows or not (piece := rows[0][0]):
+                raise NoSuchFile
+            await take(piece)
+            start += len(piece)
+
+    async def delete(self, tenant: UUID, id: UUID) -> None:
+        if not await self._in_turn("delete_file", tenant, id):
+            raise NoSuchFile
+
+    async def sweep(self) -> None:
+        """Keep this node's uploads alive, and delete those that no node does."""
+        while True:
+            swept = False
+            with surviving("sweeping unfinished uploads"):
+                if self._uploading:
+                    await self._pool.fetch(SQL["renew_blobs"], list(self._uploading), UPLOAD_LEASE)
+                swept = bool(await self._in_turn("sweep_blob"))
+            await trio.sleep(0 if swept else SWEEP_INTERVAL)
+
+    async def _in_turn(self, statement: str, *arguments: object) -> list[Row]:
+        """All transfers together use one connection at a time, and leave the rest to others."""
+        with trio.move_on_after(UPLOAD_LEASE.total_seconds()):
+            async with self._turn:
+                return await self._pool.fetch(SQL[statement], *arguments)
+        raise Outage

@@ -1,0 +1,55 @@
+-- name: begin_blob
+INSERT INTO keeld.blobs (blob, expires_at) VALUES ($1, now() + $2::interval);
+
+-- name: add_chunk
+-- No chunk waits for the disk: `finish_file` waits for them all, and notices one that a crash lost.
+INSERT INTO keeld.chunks (blob, start, data)
+SELECT blob, $2, $3 FROM keeld.blobs WHERE blob = $1 FOR KEY SHARE
+RETURNING set_config('synchronous_commit', 'off', true);
+
+-- name: finish_file
+-- Gives the tenant's file with these bytes, which may be an earlier one; no row if any are missing.
+WITH whole AS (
+    SELECT blob FROM keeld.blobs
+    WHERE blob = $3
+      AND (SELECT coalesce(sum(octet_length(data)), 0) FROM keeld.chunks WHERE blob = $3) = $4::bigint
+    FOR UPDATE
+), file AS (
+    INSERT INTO keeld.files AS f (tenant, id, blob, size, sha256, mime, name)
+    SELECT $1, $2, blob, $4, $5, $6, $7 FROM whole
+    ON CONFLICT (tenant, id) DO UPDATE SET name = f.name
+    RETURNING *
+), kept AS (
+    UPDATE keeld.blobs SET expires_at = NULL WHERE blob = $3 AND blob = (SELECT blob FROM file)
+)
+SELECT id, blob, size, sha256, mime, name, created_at FROM file;
+
+-- name: discard_blob
+DELETE FROM keeld.blobs WHERE blob = $1 AND expires_at IS NOT NULL;
+
+-- name: renew_blobs
+UPDATE keeld.blobs SET expires_at = now() + $2::interval
+WHERE blob = ANY($1) AND expires_at IS NOT NULL;
+
+-- name: sweep_blob
+DELETE FROM keeld.blobs
+WHERE blob = (SELECT blob FROM keeld.blobs WHERE expires_at < now() LIMIT 1 FOR UPDATE SKIP LOCKED)
+RETURNING blob;
+
+-- name: find_files
+SELECT id, blob, size, sha256, mime, name, created_at
+FROM keeld.files WHERE tenant = $1 AND id = ANY($2);
+
+-- name: read_chunk
+-- From offset $2 to the end of the chunk that holds it, and $3 bytes at most.
+SELECT substring(data FROM ($2 - start + 1)::integer FOR $3)
+FROM keeld.chunks WHERE blob = $1 AND start <= $2
+ORDER BY start DESC LIMIT 1;
+
+-- name: delete_file
+DELETE FROM keeld.blobs b USING keeld.files f
+WHERE f.tenant = $1 AND f.id = $2 AND b.blob = f.blob
+RETURNING b.blob;
+
+-- name: earlier_input
+SELECT payload FROM keeld.events WHERE sid = $1 AND request_id = $2;
