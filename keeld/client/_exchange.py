@@ -88,7 +88,9 @@ class Exchange(Generic[R]):
             failover.answered()
             return
         try:
-            reply = msgspec.json.decode(response.content, type=call.reply)
+            reply = msgspec.json.decode(
+                b"null" if response.status_code == 204 else response.content, type=call.reply
+            )
         except ValueError as error:
             if not response.is_success:  # a gateway's, with the same status as `also`
                 failover.refused(response, repeatable=call.repeatable)

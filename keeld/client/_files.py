@@ -68,15 +68,6 @@ class _Download(Exchange[FileView]):
         self._call = Call("GET", self._path, FileView, headers=wanted)
 
 
-class _Deletion(Exchange[None]):
-    def answered(self, response: httpx2.Response) -> None:
-        if response.status_code == 204:
-            self._failover.answered()
-            self.reply, self.done = None, True
-        else:
-            super().answered(response)
-
-
 class _transfer(operation[P, R]):
     """An operation whose method gives an exchange of its own."""
 
@@ -131,9 +122,9 @@ class FileRoutes:
     def file(self, file: Id) -> Call[FileView]:
         return Call("GET", f"{_path(file)}/meta", FileView)
 
-    @_transfer
-    def delete_file(self: Any, file: Id) -> Exchange[None]:
-        return _Deletion(self, Call("DELETE", _path(file), type(None)))
+    @operation
+    def delete_file(self, file: Id) -> Call[None]:
+        return Call("DELETE", _path(file), type(None))
 
 
 def _path(file: Id) -> str:

@@ -7,8 +7,7 @@ from uuid import uuid4
 
 from keeld.client._cluster import Cluster, as_uuid
 from keeld.client._drivers import operation
-from keeld.client._exchange import Call, Exchange
-from keeld.client._files import _Deletion, _transfer
+from keeld.client._exchange import Call
 from keeld.client._ids import Id, or_new, session_path
 from keeld.client._subscription import Subscription
 from keeld.events import Selection
@@ -64,10 +63,10 @@ class SessionRoutes:
     def session(self, session: Id) -> Call[SessionView]:
         return Call("GET", session_path(session), SessionView)
 
-    @_transfer
-    def delete_session(self: Any, session: Id) -> Exchange[None]:
+    @operation
+    def delete_session(self, session: Id) -> Call[None]:
         """Stop a session and its sub-agents, and erase them for good."""
-        return _Deletion(self, Call("DELETE", session_path(session), type(None)))
+        return Call("DELETE", session_path(session), type(None))
 
     @operation
     def send(

@@ -15,9 +15,9 @@ from keeld.agent.tools.tool import Output, Tool, Use, Waiting
 from keeld.config.live import Live
 from keeld.config.schema import Config
 from keeld.config.tools import matches
-from keeld.errors import Busy, Conflict, Invalid
+from keeld.errors import Busy, Conflict, Invalid, NotFound
 from keeld.events import Budget, Event, RunFinished, UserMessage
-from keeld.store.model import Lease, Session
+from keeld.store.model import Lease, NoSuchSession, Session
 from keeld.store.pool import through_outages
 from keeld.store.store import Store
 from keeld.wire.harness import Spawn, Subagent
@@ -72,8 +72,10 @@ class Subagents:
         try:
             # A child that was started stays the answer, whatever the rules have become since.
             child = await through_outages(known) or await self._delegate(use)
-        except (msgspec.ValidationError, Invalid, Busy) as error:
-            return Output.error(f"No sub-agent was started: {error}")
+        except NoSuchSession:
+            raise
+        except (msgspec.ValidationError, Invalid, Busy, NotFound) as error:
+            return Output.error(f"There is no sub-agent for this call: {error}")
         if (result := child.result) is None:
             raise Waiting
         if result.status == "done":

@@ -154,6 +154,9 @@ class Executor:
         if (attempt := self._attempts.get(sid)) and attempt.lease.epoch == epoch:
             attempt.cancel()
 
+    def forget(self, sid: int) -> None:
+        self._conversations.pop(sid, None)
+
     def adopt(self, lease: Lease) -> None:
         session = lease.session
         if (earlier := self._attempts.get(session.sid)) and not earlier.journal.is_writing:
@@ -190,8 +193,8 @@ class Executor:
             if self._starved or self._survey.pending:  # for a slot, or for a tenant's quota
                 self._offered.set()
         self._endings[ending] += 1
-        if ending == "parked" or conversation.size > self._conversations.maxsize:
-            self._conversations.pop(sid, None)  # a wait may last for days
+        if ending in ("parked", "lost") or conversation.size > self._conversations.maxsize:
+            self._conversations.pop(sid, None)  # it may not be wanted here for days
         else:
             self._conversations[sid] = conversation
         if ending in ("failed", "lost"):

@@ -108,6 +108,9 @@ class Claimant(Protocol):
 
     def interrupt(self, sid: int, epoch: int) -> None: ...
 
+    def forget(self, sid: int) -> None:
+        """That session was deleted."""
+
 
 def local_expiry(sent: float, lease_ms: int) -> float:
     """When to give up a lease that was asked for at `sent`. The margin covers clock drift."""

@@ -184,6 +184,8 @@ class Store:
                     self.sessions.forget(int(subject))
                     self.feed.advance(int(subject), None)
                     self.erasure.stirred.set()
+                    if claimant:
+                        claimant.forget(int(subject))
                 case "h":
                     self.outbox.stirred.set()
                 case "*":

@@ -36,6 +36,9 @@ class Taker:
     def offer(self, sid):
         pass
 
+    def forget(self, sid):
+        pass
+
     def interrupt(self, sid, epoch):
         pass
 
