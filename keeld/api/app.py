@@ -1,5 +1,6 @@
 """The route table of the sessions listener, behind its guard."""
 
+from functools import partial
 from uuid import UUID
 
 from quart_trio import QuartTrio
@@ -71,7 +72,8 @@ def sessions_app(node: Node) -> QuartTrio:
                 caller = await node.auth.tenant(request)
             case Access.OWNER:
                 caller = await node.auth.admin_or_tenant(request)
-        return await route.invoke(Call(node, request, caller), request)
+        respond = partial(route.invoke, Call(node, request, caller), request)
+        return await node.auth.while_valid(request, respond)
 
     return build_app(ROUTES, serve, observe=node.metrics.observe)
 

@@ -13,14 +13,24 @@ from keeld.api.auth import MAX_GUESSES
 from keeld.errors import Unavailable
 from keeld.store.keys import CHECK_SECONDS, QUERY_GAP, TRUST_SECONDS, Keys
 from keeld.store.pool import Pool, open_bridge
+from tests.support.mock_model import Gate, MockModel, Say
 from tests.support.node import ADMIN, PASSWORD, eventually, ok
 from tests.support.postgres import sql
 from tests.support.proxy import Proxy
 
+QUESTION = {"prompt": "Go?", "options": [{"id": "yes"}]}
+
 
 @pytest.fixture(scope="module")
-def nodes(make_shared_node):
-    nodes = [make_shared_node(name, api={"auth": {"mode": "keys"}}).spawn() for name in "ab"]
+def model():
+    with MockModel() as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def nodes(make_shared_node, model):
+    config = {"api": {"auth": {"mode": "keys"}}, "providers": {"mock": model.provider()}}
+    nodes = [make_shared_node(name, **config).spawn() for name in "ab"]
     return [node.wait_ready() for node in nodes]
 
 
@@ -138,10 +148,33 @@ def test_a_revocation_holds_without_its_news(nodes, key):
     eventually(lambda: status(nodes[1], key.headers) == 401)
 
 
+def test_revoking_ends_the_keys_streams_and_waits(nodes, key, model):
+    b, spared = nodes[1], Key(nodes[0], key.tenant)
+    model.script(Say("late", gate=(gate := Gate())))
+    session = b.session()
+    with (
+        ThreadPoolExecutor() as pool,
+        b.stream(session) as frames,
+        b.stream(session, spared.headers) as others,
+    ):
+        waiting = pool.submit(
+            b.post, f"/v1/sessions/{session}/input", json={"text": "hi", "wait": True}
+        )
+        frames.until("user.message")
+        key.revoke()
+        assert "revoked" in ok(waiting.result(), 401)["error"]
+        with pytest.raises(httpx.RemoteProtocolError):
+            list(frames)
+        ok(b.post(f"/v1/sessions/{session}/decisions", json=QUESTION, headers=spared.headers), 201)
+        others.until("decision.opened")
+        gate.open()
+        assert others.until("run.finished")[-1]["payload"]["status"] == "done"
+
+
 def test_an_answer_names_the_key_that_gave_it(nodes, key):
     a = nodes[0]
     path = f"/v1/sessions/{a.session()}/decisions"
-    opened = ok(a.post(path, json={"prompt": "Go?", "options": [{"id": "yes"}]}), 201)["decision"]
+    opened = ok(a.post(path, json=QUESTION), 201)["decision"]
     answered = ok(a.post(f"{path}/{opened['decisionId']}", json={"optionId": "yes"}))["decision"]
     assert answered["answer"]["credential"] == f"key:{key.id}"
 
