@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import trio
 
+from keeld.agent.history import estimate
 from keeld.agent.journal import Journal
 from keeld.agent.providers import Providers
 from keeld.agent.providers.call import Completion, Prompt, ProviderError
@@ -41,6 +42,7 @@ class Asker:
         self._should_leave = should_leave
         self._counts = counts
         self._streamed = journal.lease.attempt > 1  # viewers may hold pieces of a void reply
+        self._characters = 0  # of the reply so far
         self._failing_since: float | None = None
         self._backoff = FIRST_BACKOFF
 
@@ -52,9 +54,13 @@ class Asker:
         if most and not await journal.line_up(prompt.provider, most, self._should_leave):
             return None
         self._void_pieces()
+        self._characters = 0
         try:
             emit = (lambda _: None) if quietly else self._emit
             completion = await self._providers.complete(settings, prompt, emit)
+        except trio.Cancelled:  # or cancelling would be a way around the quota
+            journal.wasted_tokens += sum(map(estimate, prompt.messages)) + self._characters // 4
+            raise
         except ProviderError as error:
             self._counts.failures += 1
             self._void_pieces()
@@ -89,6 +95,7 @@ class Asker:
 
     def _emit(self, piece: Partial) -> None:
         self._streamed = True
+        self._characters += len(piece.delta)
         self._journal.emit(piece)
 
     def _void_pieces(self) -> None:

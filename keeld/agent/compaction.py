@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from keeld.agent.asking import Asker
-from keeld.agent.history import Entry, History, estimate, estimate_text
+from keeld.agent.history import FILE_TOKENS, Entry, History, estimate, estimate_text
 from keeld.agent.journal import Journal
 from keeld.agent.providers.call import Message, Prompt, ProviderError, UserTurn
 from keeld.agent.tools.calls import clip
@@ -39,15 +39,20 @@ class Compactor:
         if window is None or not self.rule.enabled or (self._failed and not self._refused_at):
             return False
         past, total = self._sizes(prompt)
-        # Where the past is not what fills the window, giving it up would not help.
-        helps = past > window // 8 and (total - past < window or self._refused_at is not None)
-        return total > self.rule.threshold * window and helps and bool(self._history.entries)
+        # Where the past is not what fills the window, giving it up would not help. A summary that
+        # stands alone may take a quarter of it, so only a larger one can be made shorter.
+        least = window // 8 if self._history.entries else window // 3
+        fits_alone = total - past < (self._configured(prompt) or total + 1)
+        return total > self.rule.threshold * window and past > least and fits_alone
 
     def note_refusal(self, prompt: Prompt) -> bool:
         """The provider says that `prompt` is too long. Whether a shorter one can be made."""
         past, total = self._sizes(prompt)
+        asked = self.journal.run.params
+        if past <= total // 4 or (asked and (asked.max_output_tokens or 0) > 4 * total):
+            return False  # the input is at fault, and must not cost the session its history
         self._refused_at = min(total, self._window(prompt) or total)
-        return past > total // 4 and self.is_due(prompt)
+        return self.is_due(prompt)
 
     async def compact(self, prompt: Prompt) -> None:
         """One step, of as much as the model can read at once. More may be due afterwards."""
@@ -98,6 +103,9 @@ class Compactor:
         """The tokens that a prompt may have, as far as is known."""
         if self._refused_at:
             return max(3 * self._refused_at // 4, SMALLEST_WINDOW)
+        return self._configured(prompt)
+
+    def _configured(self, prompt: Prompt) -> int | None:
         models = self.journal.generation.config.providers[prompt.provider].models
         window = models[prompt.model].context_window
         return window and max(window - (prompt.params.max_output_tokens or 0), window // 2)
@@ -107,11 +115,12 @@ class Compactor:
         overhead = estimate_text(prompt.system + msgspec.json.encode(prompt.tools).decode())
         known = self._history.tokens(overhead)
         new = prompt.messages[len(prompt.messages) - len(self.journal.run.unanswered) :]
-        return max(known - overhead, 0), known + sum(map(estimate, new))
+        room = min((self._configured(prompt) or 4 * FILE_TOKENS) // 4, FILE_TOKENS)
+        return max(known - overhead, 0), known + sum(estimate(each, room) for each in new)
 
     def _first_kept(self, cut: int) -> int:
         entries = self._history.entries
-        after_dropped = entries[cut - 1].seq + 1
+        after_dropped = entries[cut - 1].seq + 1 if cut else self.journal.conversation.last_seq + 1
         return max(after_dropped, entries[cut].run_start) if entries[cut:] else after_dropped
 
 

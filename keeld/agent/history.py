@@ -9,7 +9,7 @@ from keeld.agent.providers.call import Message, UserTurn
 from keeld.events import AssistantMessage, Image, Text, Thinking, ToolCall, ToolResult
 
 IMAGE_TOKENS = 1500
-FILE_TOKENS = 25_000  # the most that one attached file is taken to add
+FILE_TOKENS = 25_000  # the most that an input's files add as text
 
 
 def estimate_text(text: str) -> int:
@@ -17,7 +17,7 @@ def estimate_text(text: str) -> int:
     return max(len(text.encode()) * 2 // 7, text.count(" ") + text.count("\n")) + 1
 
 
-def estimate(message: Message) -> int:
+def estimate(message: Message, file_room: int = FILE_TOKENS) -> int:
     tokens = 4
     for block in message.content:
         match block:
@@ -27,10 +27,10 @@ def estimate(message: Message) -> int:
                 tokens += 10 + estimate_text(msgspec.json.encode(block.arguments).decode())
             case Image():
                 tokens += IMAGE_TOKENS
-    for file in message.files if isinstance(message, UserTurn) else ():
-        is_image = file.mime.startswith("image/")
-        tokens += IMAGE_TOKENS if is_image else min(file.size * 2 // 7, FILE_TOKENS)
-    return tokens
+    files = message.files if isinstance(message, UserTurn) else ()
+    images = sum(file.mime.startswith("image/") for file in files)
+    size = sum(file.size for file in files if not file.mime.startswith("image/"))
+    return tokens + images * IMAGE_TOKENS + min(size * 2 // 7, file_room)
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,7 @@ class Journal:
         self.conversation = conversation
         self.generation = generation
         self.ended = False  # the lease was given up
+        self.wasted_tokens = 0  # an estimate, for a call that was cut short
         self.parked = False
         self.result: SubagentResult | None = None
         self.finished: RunFinished | None = None
@@ -128,7 +129,8 @@ class Journal:
         This also settles the fate of a write that was interrupted, since a later step shuts out
         any earlier one that is still on its way.
         """
-        await self._write(Write(despite_cancel=True))
+        wasted, self.wasted_tokens = self.wasted_tokens, 0
+        await self._write(Write(despite_cancel=True, wasted_tokens=wasted))
 
     async def _write(self, write: Write) -> None:
         async with self._lock:

@@ -31,6 +31,7 @@ class Write:
     release: bool = False
     park: bool = False  # unless it has been nudged
     despite_cancel: bool = False
+    wasted_tokens: int = 0  # they count towards the quota, but are no usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +106,8 @@ class Leases:
             }
         if write.release:
             arguments["release"] = True
+        if write.wasted_tokens:
+            arguments["wasted"] = write.wasted_tokens
         if write.park:
             arguments["park"] = True
         outcome = await self._commits.apply(

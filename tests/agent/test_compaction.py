@@ -95,8 +95,8 @@ def test_an_unknown_window_is_learnt_from_the_refusal_even_if_no_summary_can_be_
 
 def test_one_input_larger_than_the_window_fails_alone_and_costs_no_history(node, model):
     session = node.session(agent="openai")
-    node.ask(session, WORDS * 10)
-    assert node.ask(session, WORDS * 100)["runStatus"] == "failed"
+    node.ask(session, WORDS * 25)
+    assert node.ask(session, WORDS * 50)["runStatus"] == "failed"
     assert len(model.take_rejections()) == 1
     assert node.ask(session, "next")["runStatus"] == "done"
     assert "compaction" not in kinds(node.events(session))

@@ -101,7 +101,19 @@ def test_inputs_per_minute_are_counted_across_nodes_and_a_repeat_is_free(nodes, 
         refused = tenant.post(node)
         assert ok(refused, 429)["quota"] == "eventsPerMinute"
         assert 1 <= int(refused.headers["retry-after"]) <= 60
+    path = f"/v1/sessions/{tenant.last}/subagents"
+    ok(nodes[0].post(path, json={"task": "more"}, headers=tenant.headers), 429)
     ok(Tenant(nodes[0]).post(nodes[0], wait=True), 201)
+
+
+def test_a_cancelled_call_counts_towards_the_budget(nodes, model):
+    tenant = Tenant(nodes[0], tokensPerDay=100)
+    model.script(Say("held back", gate=(gate := Gate())))
+    ok(tenant.post(nodes[0], text="word " * 200), 201)
+    assert gate.reached.wait(30)
+    ok(nodes[0].post(f"/v1/sessions/{tenant.last}/cancel", headers=tenant.headers), 202)
+    eventually(lambda: tenant.statuses(nodes[0]) == ["cancelled"])
+    assert ok(tenant.post(nodes[0]), 429)["quota"] == "tokensPerDay"
 
 
 def test_a_spent_budget_is_passed_by_one_call_for_each_run_at_most(nodes, model):
@@ -135,6 +147,7 @@ def test_a_dead_node_leaks_no_place_at_a_provider(nodes, model):
     eventually(lambda: len(gate.arrivals) == 2)
     nodes[1].kill()
     assert ok(tenant.post(nodes[0], "narrow", wait=True), 201)["runStatus"] == "done"
+    eventually(lambda: tenant.statuses(nodes[0]) == ["done"] * 3)
 
 
 def test_behind_five_thousand_runs_another_tenant_gets_the_next_slot(make_node, database, model):

@@ -80,8 +80,10 @@ BEGIN
             (tenant, session, at, provider, model, input, output, cache_read, cache_write, reasoning)
         VALUES (s.tenant, s.id, s.updated_at, used->>0, used->>1, (used->2)::bigint,
                 (used->3)::bigint, (used->4)::bigint, (used->5)::bigint, (used->6)::bigint);
-        PERFORM code.spend(me, t, (used->2)::bigint + (used->3)::bigint) FROM keeld.tenants t
-        WHERE id = s.tenant AND token_limit IS NOT NULL;
+    END IF;
+    IF used IS NOT NULL OR op ? 'wasted' THEN
+        PERFORM code.spend(me, t, coalesce((used->2)::bigint + (used->3)::bigint, (op->'wasted')::bigint))
+        FROM keeld.tenants t WHERE id = s.tenant AND token_limit IS NOT NULL;
     END IF;
 
     IF finish IS NOT NULL THEN

@@ -40,20 +40,25 @@ END $$;
 CREATE FUNCTION code.op_ask(me code.caller, before keeld.sessions, op jsonb)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    d keeld.decisions;
+    d       keeld.decisions;
+    refusal jsonb;
 BEGIN
     IF code.objection(before, op) IS NOT NULL THEN
         RETURN jsonb_build_object('status', code.objection(before, op));
+    ELSIF EXISTS (
+        SELECT FROM keeld.decisions WHERE sid = before.sid AND request_id = op->>'request_id'
+    ) THEN
+        RETURN '{"status": "repeat"}';
+    END IF;
+    refusal := code.over_quota(before, op);
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
     END IF;
     INSERT INTO keeld.decisions (id, tenant, sid, run_id, request_id, deadline, question)
     VALUES ((op->>'id')::uuid, before.tenant, before.sid,
             CASE WHEN op->'epoch' <> 'null' THEN before.run_id END, op->>'request_id',
             clock_timestamp() + (op->'timeout_ms')::bigint * interval '1 ms', (op->>'question')::json)
-    ON CONFLICT (sid, request_id) DO NOTHING
     RETURNING * INTO d;
-    IF NOT FOUND THEN
-        RETURN '{"status": "repeat"}';
-    END IF;
     RETURN code.outcome('opened', before, code.record_decision(before, d));
 END $$;
 

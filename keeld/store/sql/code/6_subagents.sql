@@ -6,6 +6,7 @@ RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     child keeld.sessions;
     known bigint;
+    refusal jsonb;
 BEGIN
     IF code.objection(before, op) IS NOT NULL THEN
         RETURN jsonb_build_object('status', code.objection(before, op));
@@ -24,6 +25,10 @@ BEGIN
         RETURN '{"status": "too_many"}';
     ELSIF me.room <= 0 AND op->'epoch' = 'null' THEN
         RETURN '{"status": "full"}';
+    END IF;
+    refusal := code.over_quota(before, op);
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
     END IF;
 
     INSERT INTO keeld.sessions (tenant, id, agent, user_name, metadata, title, parent, depth)

@@ -119,3 +119,9 @@ LANGUAGE sql AS $$
     SELECT sid FROM keeld.sessions WHERE provider = wanted AND lease_until > clock_timestamp()
     ORDER BY provider_at, sid LIMIT most
 $$;
+
+-- As `over_quota`, for an op that a run may send too. A run's own are part of its input.
+CREATE FUNCTION code.over_quota(s keeld.sessions, op jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN code.over_quota(t) FROM keeld.tenants t WHERE id = s.tenant AND op->'epoch' = 'null';
+END $$;
