@@ -33,6 +33,7 @@ from keeld.director.director import Director
 from keeld.director.member import Member
 from keeld.errors import StartupError, Unavailable
 from keeld.harness.decisions import Decisions
+from keeld.harness.external.backends import Backends
 from keeld.harness.plugins import PluginHost
 from keeld.harness.retention import Retention
 from keeld.harness.subagents import Subagents
@@ -80,6 +81,7 @@ class Daemon:
             self._providers,
             _running(self._plugins.hooks.run, self._mcp.run),
             _running(self._webhooks.run, self._retention.run),
+            _running(self._backends.run),
             _serving(self._api_listener),
         ):
             with self._director.on_notice(self._heed):
@@ -153,6 +155,10 @@ class Daemon:
         self._webhooks = Webhooks(store.outbox, live)
         self._retention = Retention(store.erasure, live)
 
+        self._backends = Backends(
+            store, live, emit, invocation.file.parent, lambda: drain.mode is not None
+        )
+
         self._auth = auth = Auth(live, store, state)
         node = Node(
             live,
@@ -167,6 +173,7 @@ class Daemon:
             plugins,
             sign_ins,
             firings,
+            self._backends,
             Guesses(),
         )
         self._api_listener = self._listener(

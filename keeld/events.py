@@ -213,8 +213,28 @@ class RunFinished(Sparse, frozen=True):
     output: Any = msgspec.UNSET
 
 
+class ExternalEvent(Sparse, frozen=True):
+    """What went to an external agent, or came from it."""
+
+    KIND: ClassVar[str] = "external.event"
+
+    backend: str
+    external_ref: str
+    direction: Literal["send", "receive"]
+    turn_id: UUID | None = None
+    type: str | None = None
+    data: Any = None
+
+
 Payload = (
-    UserMessage | AssistantMessage | ToolStarted | ToolResult | Decision | Compaction | RunFinished
+    UserMessage
+    | AssistantMessage
+    | ToolStarted
+    | ToolResult
+    | Decision
+    | Compaction
+    | RunFinished
+    | ExternalEvent
 )
 
 _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {

@@ -9,6 +9,7 @@ from keeld.api.auth import Auth, Guesses
 from keeld.audit import Audit
 from keeld.config.live import Live
 from keeld.harness.decisions import Decisions
+from keeld.harness.external.backends import Backends
 from keeld.harness.plugins import PluginHost
 from keeld.harness.subagents import Subagents
 from keeld.harness.triggers.firings import Firings
@@ -41,6 +42,7 @@ class Node:
     plugins: PluginHost
     sign_ins: SignIns
     firings: Firings
+    backends: Backends
     webhook_guesses: Guesses  # apart, so that a sender with a wrong token locks out no user
 
 
@@ -56,7 +58,11 @@ class Call:
         return self.caller
 
     async def session(self, id: UUID) -> Session:
-        return await self.node.store.sessions.find(self.tenant, id)
+        """Of the native routes that post to a session, an external one has only the decisions."""
+        session = await self.node.store.sessions.find(self.tenant, id)
+        if self.request.method == "POST" and "/decisions" not in self.request.path:
+            session.require_native()
+        return session
 
     def own(self, tenant: UUID) -> UUID:
         if self.caller not in (None, tenant):

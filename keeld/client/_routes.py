@@ -2,6 +2,7 @@
 
 from keeld.client._catalog import CatalogRoutes
 from keeld.client._decisions import DecisionRoutes
+from keeld.client._external import ExternalRoutes
 from keeld.client._files import FileRoutes
 from keeld.client._mcp import McpRoutes
 from keeld.client._node import NodeRoutes
@@ -17,6 +18,7 @@ class Routes(
     DecisionRoutes,
     SubagentRoutes,
     TriggerRoutes,
+    ExternalRoutes,
     CatalogRoutes,
     McpRoutes,
     TenantRoutes,

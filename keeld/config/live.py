@@ -21,7 +21,7 @@ class Generation:
         """Equal on nodes that run agents alike: it leaves out secrets, and what names a node."""
         config = self.config
         shared = [config.runs, config.providers, config.agents, config.decisions, config.subagents]
-        shared += [config.mcp_servers, config.plugins, config.triggers]
+        shared += [config.mcp_servers, config.plugins, config.triggers, config.external_backends]
         shared += [config.webhooks, config.retention]
         return hashlib.sha256(repr(shared).encode()).hexdigest()[:16]
 

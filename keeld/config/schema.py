@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from keeld.config.control import Observability
 from keeld.config.director import Director
+from keeld.config.external import ExternalBackend
 from keeld.config.mcp import McpServer, ServerName
 from keeld.config.plugins import Plugin
 from keeld.config.tools import Approval, Patterns
@@ -176,6 +177,7 @@ class Config(Section, frozen=True):
     subagents: Subagents = Subagents()
     mcp_servers: dict[ServerName, McpServer] = {}
     plugins: dict[Name, Plugin] = {}
+    external_backends: dict[Name, ExternalBackend] = {}
     triggers: dict[Name, Trigger] = {}
     webhooks: dict[Name, Receiver] = {}
     retention: Retention = Retention()

@@ -148,6 +148,7 @@ class Intake:
     async def _submit(
         self, session: Session, message: UserMessage | None, may_repeat: bool
     ) -> Receipt:
+        session.require_native()
         self._drain.admit()
         document = (await self._store.tenants.get(session.tenant)).document
         placement = self._executor.place(session, document.pool)

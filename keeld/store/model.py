@@ -6,9 +6,11 @@ from uuid import UUID
 
 import msgspec
 
-from keeld.errors import NotFound
+from keeld.errors import Conflict, NotFound
 from keeld.events import Event
 from keeld.store.pool import Row
+
+EXTERNAL = "external:"  # before a backend's name, as a session's agent; no agent is named so
 
 
 class NoSuchSession(NotFound):
@@ -62,6 +64,15 @@ class Session:
             metadata,
             row["parent"],
         )
+
+    @property
+    def backend(self) -> str:
+        """Empty, unless the session is external."""
+        return self.agent.removeprefix(EXTERNAL) if self.agent.startswith(EXTERNAL) else ""
+
+    def require_native(self) -> None:
+        if self.backend:
+            raise Conflict(f"this session is external; use /v1/external/sessions/{self.id}")
 
     @property
     def routing_key(self) -> str:

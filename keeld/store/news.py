@@ -11,6 +11,7 @@ that save a poll; nothing depends on their arrival. They are items divided by sp
     k<key>           that tenant's key is revoked
     x<sid>           that session is erased
     h                the outbox has something new
+    a<sid>           that external session has something for its host
     *                too much to list
 """
 

@@ -215,4 +215,5 @@ def _view(row: Row) -> SessionView:
         metadata=session.metadata,
         depth=row["depth"],
         routing_key=session.routing_key,
+        external_backend=session.backend or None,
     )

@@ -17,6 +17,7 @@ from keeld.store import schema
 from keeld.store.commits import Commits
 from keeld.store.decisions import Decisions
 from keeld.store.erasure import Erasure
+from keeld.store.external import External
 from keeld.store.feed import Feed
 from keeld.store.files import Files
 from keeld.store.grants import Grants
@@ -112,6 +113,7 @@ class Store:
         self.outbox = Outbox(self._reading, self.commits)
         self.commits.webhooks = lambda: subscriptions(live.config.webhooks)
         self.files = Files(self._reading, self.shared_secret)
+        self.external = External(self._reading, self.commits, self.logs)
         self.leases = Leases(leasing, self.commits, me, self._hear)
         self._news = News(self._direct, me, self._hear)
 
@@ -188,6 +190,8 @@ class Store:
                         claimant.forget(int(subject))
                 case "h":
                     self.outbox.stirred.set()
+                case "a":
+                    self.external.on_news(int(subject))
                 case "*":
                     self._poll_now.set()
                     if claimant:

@@ -53,6 +53,7 @@ class SessionView(Record, frozen=True):
     metadata: dict[str, str]
     routing_key: str
     depth: int  # 0, unless it is a sub-agent
+    external_backend: str | None = None
 
 
 class SessionPage(Record, frozen=True):

@@ -35,6 +35,9 @@ BEGIN
                       ELSE 'decision.closed' END,
         code.decision_text(d)
     )));
+    IF s.agent LIKE 'external:%' THEN
+        PERFORM code.announce(concat('a', s.sid));
+    END IF;
 END $$;
 
 CREATE FUNCTION code.op_ask(me code.caller, before keeld.sessions, op jsonb)

@@ -1,0 +1,1 @@
+"""Sessions that another program carries out, over the Agent Client Protocol."""

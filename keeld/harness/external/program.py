@@ -1,0 +1,201 @@
+"""An agent's process, and JSON-RPC with it: one message to a line."""
+
+import itertools
+import json
+import logging
+import math
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from subprocess import PIPE
+from typing import Any
+
+import msgspec
+import trio
+
+from keeld.agent.mcp import keeper
+from keeld.config.external import ExternalBackend
+
+log = logging.getLogger(__name__)
+
+INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
+MAX_LINE_BYTES = 8 << 20
+SEND_TIMEOUT = 30.0
+EXIT_TIMEOUT = 5.0
+LOG_WIDTH = 1000
+LOG_LINES, LOG_PERIOD = 100, 10.0
+
+
+class Broken(Exception):
+    """The program is of no more use, for the reason given."""
+
+
+class Refused(Exception):
+    """The program answered a request with an error."""
+
+
+class _Error(msgspec.Struct):
+    message: str = ""
+
+
+class Message(msgspec.Struct):
+    jsonrpc: str
+    id: int | str | None = None
+    method: str | None = None
+    params: Any = None
+    result: Any = None
+    error: _Error | None = None
+
+
+@dataclass
+class _Awaited:
+    reply: Message = field(init=False)
+    arrived: trio.Event = field(default_factory=trio.Event)
+    taken: trio.Event = field(default_factory=trio.Event)
+
+
+class Program:
+    def __init__(self, name: str, settings: ExternalBackend, process: trio.Process) -> None:
+        self._name = name
+        self._settings = settings
+        self._process = process
+        self._ids = itertools.count(1)
+        self._awaited: dict[object, _Awaited] = {}
+        self._sending = trio.StrictFIFOLock()
+        self._remarks_left, self._remarks_since = 0, -math.inf
+
+    async def request(self, method: str, **params: object) -> Any:
+        """No later message is handled until the caller next waits, so it can act in order."""
+        id = next(self._ids)
+        awaited = self._awaited[id] = _Awaited()
+        try:
+            await self.send(id=id, method=method, params=params)
+            await awaited.arrived.wait()
+        finally:
+            del self._awaited[id]
+            awaited.taken.set()
+        if error := awaited.reply.error:
+            raise Refused(f"it refused {method}: {self._quote(error.message)}")
+        return awaited.reply.result
+
+    async def send(self, **fields: object) -> None:
+        assert self._process.stdin
+        line = msgspec.json.encode({"jsonrpc": "2.0", **fields}) + b"\n"
+        with trio.move_on_after(SEND_TIMEOUT):
+            async with self._sending:
+                with suppress(trio.BrokenResourceError):  # `listen` will say how it ended
+                    await self._process.stdin.send_all(line)
+            return
+        raise Broken("it stopped reading its input")
+
+    async def listen(self, handle: Callable[[Message], Awaitable[None]]) -> None:
+        """Pass on its requests and notifications, in order. Raises `Broken` when it ends."""
+        assert self._process.stdout
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._log_errors)
+            async for line in _Lines(self._process.stdout):
+                if len(line) > MAX_LINE_BYTES:
+                    raise Broken(f"it sent a line of more than {MAX_LINE_BYTES >> 20} MiB")
+                if (message := _parse(line)) is None:
+                    self._remark(line)
+                elif message.method:
+                    await handle(message)
+                elif awaited := self._awaited.get(message.id):
+                    awaited.reply = message
+                    awaited.arrived.set()
+                    await awaited.taken.wait()
+            nursery.cancel_scope.relative_deadline = 1  # for its last words, and its status
+            await self._process.wait()
+        code = self._process.returncode
+        raise Broken("it closed its output" if code is None else f"it exited with status {code}")
+
+    async def _log_errors(self) -> None:
+        assert self._process.stderr
+        async for line in _Lines(self._process.stderr):
+            self._remark(line)
+
+    def _remark(self, line: bytes) -> None:
+        if trio.current_time() > self._remarks_since + LOG_PERIOD:
+            self._remarks_left, self._remarks_since = LOG_LINES, trio.current_time()
+        if self._remarks_left and line.strip():
+            self._remarks_left -= 1
+            text = self._quote(line.decode(errors="replace"))
+            log.info("an external agent printed", extra={"backend": self._name, "text": text})
+
+    def _quote(self, text: str) -> str:
+        return self._settings.redact(text)[:LOG_WIDTH].replace("\0", " ").strip()
+
+
+class _Lines:
+    """A line is given as soon as it is over the limit, with or without its end."""
+
+    def __init__(self, stream: trio.abc.ReceiveStream) -> None:
+        self._stream = stream
+        self._buffer = bytearray()
+
+    def __aiter__(self) -> "_Lines":
+        return self
+
+    async def __anext__(self) -> bytes:
+        await trio.lowlevel.checkpoint()
+        buffer, searched = self._buffer, 0
+        while not (end := buffer.find(b"\n", searched) + 1):
+            searched = len(buffer)
+            if searched > MAX_LINE_BYTES or not (chunk := await self._stream.receive_some()):
+                end = searched
+                break
+            buffer += chunk
+        if not end:
+            raise StopAsyncIteration
+        line = bytes(buffer[:end])
+        del buffer[:end]
+        return line
+
+
+def _parse(line: bytes) -> Message | None:
+    """JavaScript cuts strings between surrogates, so a lone one is replaced and not refused."""
+    try:
+        fields = json.loads(line.decode(errors="replace"), parse_constant=lambda _: None)
+        units = json.dumps(fields, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        return msgspec.json.decode(units.decode("utf-16", "replace"), type=Message)
+    except (ValueError, RecursionError):
+        return None
+
+
+@asynccontextmanager
+async def open_program(
+    name: str, settings: ExternalBackend, folder: Path
+) -> AsyncIterator[Program]:
+    """It runs under a keeper, which ends all that it started once the lifeline closes."""
+    program, *arguments = settings.command
+    if "/" in program:
+        program = str(folder / os.path.expanduser(program))  # noqa: ASYNC240, PTH111 (never raises)
+    env = {key: os.environ[key] for key in INHERITED if key in os.environ}
+    env |= {key: secret.value for key, secret in settings.env.items()}
+    order = {"command": [program, *arguments], "env": env, "cwd": str(settings.cwd or folder)}
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        process = await trio.lowlevel.open_process(
+            [sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno())],
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            env={key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"},
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+        theirs.close()
+        lifeline = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+        assert process.stdin and process.stdout and process.stderr
+        try:
+            await lifeline.send_all(json.dumps(order).encode() + b"\n")
+            yield Program(name, settings, process)
+        finally:
+            with trio.move_on_after(EXIT_TIMEOUT, shield=True):
+                for stream in (process.stdin, lifeline, process.stdout, process.stderr):
+                    await stream.aclose()
+                await process.wait()

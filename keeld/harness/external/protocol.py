@@ -1,0 +1,72 @@
+"""The few shapes of the Agent Client Protocol that keeld looks into."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+from uuid import UUID, uuid4
+
+from msgspec import Meta
+
+from keeld.events import Decision, Option, Record, ToolCall
+from keeld.wire.sessions import Key
+
+VERSION = 1
+CAPABILITIES = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
+UNKNOWN_METHOD = {"code": -32601, "message": "Method not found"}
+INVALID_PARAMS = -32602
+WITHDRAWN = {"outcome": {"outcome": "cancelled"}}
+
+
+class _Abilities(Record, frozen=True):
+    load_session: bool | None = None
+
+
+class Greeting(Record, frozen=True):
+    protocol_version: int
+    agent_capabilities: _Abilities | None = None
+
+    @property
+    def can_load(self) -> bool:
+        return bool(self.agent_capabilities and self.agent_capabilities.load_session)
+
+
+class Opened(Record, frozen=True):
+    session_id: Key
+
+
+class Stopped(Record, frozen=True):
+    stop_reason: str
+
+
+class _Choice(Record, frozen=True):
+    option_id: Key
+    name: str
+    kind: str
+
+
+class Permission(Record, frozen=True):
+    tool_call: dict[str, Any]
+    options: Annotated[tuple[_Choice, ...], Meta(min_length=1, max_length=50)]
+
+    def as_decision(self, session: UUID, timeout_ms: int) -> Decision:
+        id, now, call = uuid4(), datetime.now(UTC), self.tool_call
+        name = str(call.get("title") or call.get("toolCallId"))[:1000]
+        return Decision(
+            decision_id=id,
+            session_id=session,
+            request_id=f"keeld:permission:{id}",
+            kind="approval",
+            prompt=f"Allow the agent to do this: {name}?",
+            options=tuple(Option(each.option_id, each.name[:1024]) for each in self.options),
+            allow_free_text=False,
+            created_at=now,
+            deadline=now + timedelta(milliseconds=timeout_ms),
+            status="open",
+            tool_call=ToolCall(str(call.get("toolCallId")), name, call),
+        )
+
+    def outcome(self, decision: Decision) -> object:
+        """A question that nobody answered is refused, this once."""
+        chosen = decision.answer.option_id if decision.answer else None
+        if decision.status == "timed_out":
+            chosen = next((o.option_id for o in self.options if o.kind == "reject_once"), None)
+        return {"outcome": {"outcome": "selected", "optionId": chosen}} if chosen else WITHDRAWN
