@@ -81,3 +81,20 @@ def make_shared_node(tmp_path_factory, cluster):
 def on_model(model):
     """The configuration of a node whose default agent calls the mock model."""
     return {"providers": {"mock": model.provider()}}
+
+
+# The modules that take longest go first, so that no worker is left with one at the end.
+_SLOW = (
+    "chaos",
+    "failover",
+    "every_boundary",
+    "service",
+    "takeover",
+    "console",
+    "openapi",
+    "drain",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOW)

@@ -139,7 +139,10 @@ class Executor:
 
     def capacity(self) -> Capacity:
         runs = self._live.config.runs
-        return Capacity(runs.lease_ms, self._free_slots(), runs.max_pending - self._backlog)
+        # Also while draining: what was admitted before the drain is run before it ends.
+        return Capacity(
+            runs.lease_ms, runs.concurrency - len(self._attempts), runs.max_pending - self._backlog
+        )
 
     def note_queued(self) -> None:
         self._backlog += 1

@@ -149,8 +149,8 @@ class Intake:
         self, session: Session, message: UserMessage | None, may_repeat: bool
     ) -> Receipt:
         session.require_native()
-        self._drain.admit()
         document = (await self._store.tenants.get(session.tenant)).document
+        self._drain.admit()
         placement = self._executor.place(session, document.pool)
         return await self._store.sessions.submit(session, message, placement, may_repeat=may_repeat)
 

@@ -3,6 +3,7 @@
 The cases come from the route table. A new parameter must join `IDS` or `PLAIN`.
 """
 
+import re
 from collections import namedtuple
 from uuid import UUID, uuid4
 
@@ -11,6 +12,7 @@ import pytest
 
 from keeld.api.app import ROUTES
 from keeld.api.call import Access
+from tests.support.acp_agent import backend
 from tests.support.node import ADMIN, ok
 from tests.support.oauth_server import oauth_server
 
@@ -38,7 +40,7 @@ PLAIN = {
     *("selection.providerId", "selection.modelId", "params.temperature", "params.maxOutputTokens"),
     *("prompt", "options.id", "options.label", "allowFreeText", "timeoutMs"),
     *("optionId", "answeredBy", "budget.maxTurns", "budget.maxTokens", "budget.timeoutMs"),
-    *("name", "offset", "redirectUrl", "server", "code", "iss"),
+    *("name", "offset", "redirectUrl", "server", "code", "iss", "backend", "reference"),
 }
 # Routes whose path names something of the operator's, which all tenants share.
 SHARED = {"begin_mcp_sign_in"}
@@ -51,9 +53,11 @@ BODIES = {
     "open_decision": QUESTION,
     "answer_decision": {"optionId": "yes"},
     "spawn_subagent": {"task": "hi"},
+    "open_external_session": {"backend": "coder"},
+    "send_external_message": {"text": "hi"},
 }
 # A repeat answers as the first time, so the answer cannot show whose id it was.
-CREATING = {"create_session"}
+CREATING = {"create_session", "open_external_session"}
 
 Parameter = namedtuple("Parameter", "place name many")
 
@@ -95,7 +99,7 @@ def server():
 
 
 @pytest.fixture(scope="module")
-def node(make_shared_node, server):
+def node(make_shared_node, server, tmp_path_factory):
     triggers = {
         f"of-{name}": {"cron": "0 0 1 1 *", "prompt": "Review", "tenant": id}
         for name, id in TENANTS.items()
@@ -103,6 +107,7 @@ def node(make_shared_node, server):
     return make_shared_node(
         api={"auth": {"mode": "keys"}},
         triggers=triggers,
+        external_backends={"coder": backend(tmp_path_factory.mktemp("agent"))},
         mcp_servers={"guarded": {"url": server.url}},
         env={"KEEL_SECRET_KEY": "a-key-for-the-tests-that-is-long-enough"},
     ).start()
@@ -160,7 +165,7 @@ class Tenant:
         for kind, id in ids.items():
             if id in url or id in str([given["query"], body]):
                 text = text.replace(id, f"<{kind}>")
-        return response.status_code, headers, text
+        return response.status_code, headers, re.sub(r'"createdAt":"[^"]*"', "", text)
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +189,9 @@ def test_another_tenants_id_answers_as_a_missing_one(tenants, server, route, par
     victim, intruder = tenants
     theirs, own, kind = victim.furnish(), intruder.furnish(), IDS[parameter.name]
     body = None
+    if "/external/" in route.path:
+        begun = victim.acting().post("/v1/external/sessions", json={"backend": "coder"})
+        theirs[kind] = ok(begun, 201)["sessionId"]
     if kind == "sign-in":
         theirs[kind], body = victim.sign_in(server)
     log = victim.acting().events(theirs["session"])

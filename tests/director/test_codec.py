@@ -19,7 +19,7 @@ from keeld.director.messages import (
     Want,
 )
 
-STANDING = Standing(Member("192.0.2.1:9102", 5, -7, "nöde"), State.ALIVE)
+STANDING = Standing(Member("192.0.2.1:9102", 5, 7, "nöde"), State.ALIVE)
 FACTS = [Listed(1, "a", "b", "192.0.2.1", 993, "ssd", 100), Pinned(2, "a", 7, "b", 900, "zoë")]
 MESSAGES = [
     Hello(STANDING, 3),

@@ -22,7 +22,7 @@ from keeld.store.model import Capacity
 from keeld.store.sessions import Placement
 from keeld.store.tenants import DEFAULT_TENANT
 from tests.support.postgres import sql
-from tests.support.store import open_stores
+from tests.support.store import new_session, open_stores
 
 NEW_YORK = "America/New_York"
 SPRING, AUTUMN = "2026-03-07T00:00-05:00", "2026-10-31T00:00-04:00"  # the day before a change
@@ -255,6 +255,8 @@ async def test_firings_wait_for_room_in_order_and_up_to_a_bound(open_world, monk
     async with open_world() as world:
         member = Member(world.stores[0], t=HOURLY | {"session": "log"})
         taker = member.store.commits.claimant
+        # A tenant's first run always gets in, so there must be one already.
+        await member.store.sessions.submit(await new_session(member.store), None, Placement())
         taker.capacity = lambda: Capacity(1000, 0, 0)
         await world.at("00:10", member)
         await world.at("01:00", member)
