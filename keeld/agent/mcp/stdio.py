@@ -6,13 +6,8 @@ The SDK's own transport reads a line of any length, and leaves its process to an
 import json
 import logging
 import math
-import os
-import socket
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
-from subprocess import PIPE
 from typing import Any
 
 import anyio
@@ -21,15 +16,13 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
+from keeld.agent.children.kept import kept_process
 from keeld.agent.mcp.target import MAX_MESSAGE_BYTES, TOO_LARGE, Broken, Target
 
 log = logging.getLogger(__name__)
 
-INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
 LOG_WIDTH = 1000
 LOG_LINES, LOG_PERIOD = 100, 10.0
-_KEEPER = Path(__file__).with_name("keeper.py")
-_EXIT_TIMEOUT = 5.0
 
 
 @asynccontextmanager
@@ -39,48 +32,14 @@ async def stdio_transport(target: Target) -> AsyncIterator[Any]:
     outgoing, from_session = anyio.create_memory_object_stream[SessionMessage]()
     remarks = _Remarks(target)
     with to_session, incoming, outgoing, from_session:
-        async with _kept_process(target) as process, trio.open_nursery() as nursery:
+        async with (
+            kept_process(target.settings, target.folder) as process,
+            trio.open_nursery() as nursery,
+        ):
             nursery.start_soon(_write, from_session, process)
             nursery.start_soon(_read, process, to_session, remarks)
             yield incoming, outgoing
             nursery.cancel_scope.cancel()
-
-
-@asynccontextmanager
-async def _kept_process(target: Target) -> AsyncIterator[trio.Process]:
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        process = await trio.lowlevel.open_process(
-            [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno())],
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is for keeld, whose drain still needs the server
-        )
-        theirs.close()
-        lifeline = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
-        assert process.stdin and process.stdout and process.stderr
-        try:
-            await lifeline.send_all(_order(target))
-            yield process
-        finally:
-            with trio.move_on_after(_EXIT_TIMEOUT, shield=True):
-                for stream in (process.stdin, lifeline, process.stdout, process.stderr):
-                    await stream.aclose()
-                await process.wait()
-
-
-def _order(target: Target) -> bytes:
-    settings = target.settings
-    program, *arguments = settings.command
-    if "/" in program:
-        program = str(target.folder / os.path.expanduser(program))  # noqa: PTH111 (never raises)
-    env = {name: os.environ[name] for name in INHERITED if name in os.environ}
-    env |= {name: secret.value for name, secret in settings.env.items()}
-    cwd = str(settings.cwd or target.folder)
-    return json.dumps({"command": [program, *arguments], "env": env, "cwd": cwd}).encode() + b"\n"
 
 
 class _Remarks:

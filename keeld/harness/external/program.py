@@ -4,28 +4,22 @@ import itertools
 import json
 import logging
 import math
-import os
-import socket
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from subprocess import PIPE
 from typing import Any
 
 import msgspec
 import trio
 
-from keeld.agent.mcp import keeper
+from keeld.agent.children.kept import kept_process
 from keeld.config.external import ExternalBackend
 
 log = logging.getLogger(__name__)
 
-INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
 MAX_LINE_BYTES = 8 << 20
 SEND_TIMEOUT = 30.0
-EXIT_TIMEOUT = 5.0
 LOG_WIDTH = 1000
 LOG_LINES, LOG_PERIOD = 100, 10.0
 
@@ -170,32 +164,5 @@ def _parse(line: bytes) -> Message | None:
 async def open_program(
     name: str, settings: ExternalBackend, folder: Path
 ) -> AsyncIterator[Program]:
-    """It runs under a keeper, which ends all that it started once the lifeline closes."""
-    program, *arguments = settings.command
-    if "/" in program:
-        program = str(folder / os.path.expanduser(program))  # noqa: ASYNC240, PTH111 (never raises)
-    env = {key: os.environ[key] for key in INHERITED if key in os.environ}
-    env |= {key: secret.value for key, secret in settings.env.items()}
-    order = {"command": [program, *arguments], "env": env, "cwd": str(settings.cwd or folder)}
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        process = await trio.lowlevel.open_process(
-            [sys.executable, "-I", "-S", keeper.__file__, str(theirs.fileno())],
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            env={key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"},
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-        theirs.close()
-        lifeline = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
-        assert process.stdin and process.stdout and process.stderr
-        try:
-            await lifeline.send_all(json.dumps(order).encode() + b"\n")
-            yield Program(name, settings, process)
-        finally:
-            with trio.move_on_after(EXIT_TIMEOUT, shield=True):
-                for stream in (process.stdin, lifeline, process.stdout, process.stderr):
-                    await stream.aclose()
-                await process.wait()
+    async with kept_process(settings, folder) as process:
+        yield Program(name, settings, process)

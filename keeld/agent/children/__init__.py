@@ -1,0 +1,1 @@
+"""Programs that keeld starts: MCP servers and external agents."""
