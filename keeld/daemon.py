@@ -27,6 +27,7 @@ from keeld.config.schema import Config
 from keeld.config.values import Address
 from keeld.control.app import Control, control_app
 from keeld.control.director import director_app, mount
+from keeld.control.director.overview import survey_cluster
 from keeld.control.generations import Generations
 from keeld.control.signals import obey_signals
 from keeld.director.director import Director
@@ -175,6 +176,7 @@ class Daemon:
             firings,
             self._backends,
             Guesses(),
+            partial(survey_cluster, director),
         )
         self._api_listener = self._listener(
             "api",

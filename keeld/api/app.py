@@ -8,6 +8,7 @@ from quart_trio import QuartTrio
 from keeld.api.call import Access, Call, Node
 from keeld.api.routes import (
     catalog,
+    console,
     decisions,
     events,
     external,
@@ -41,6 +42,7 @@ ROUTES = [
         tenants,
         runtime,
         signin,
+        console,
     )
     for route in module.routes
 ]

@@ -1,6 +1,7 @@
 """What a route is given: the node's parts, and who is calling."""
 
 import enum
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from uuid import UUID
 
@@ -19,6 +20,7 @@ from keeld.runs.drain import Drain
 from keeld.runs.intake import Intake
 from keeld.store.model import NoSuchTenant, Session
 from keeld.store.store import Store
+from keeld.wire.cluster import ClusterView
 
 
 class Access(enum.Enum):
@@ -44,6 +46,7 @@ class Node:
     firings: Firings
     backends: Backends
     webhook_guesses: Guesses  # apart, so that a sender with a wrong token locks out no user
+    survey_cluster: Callable[[], Awaitable[ClusterView]]
 
 
 @dataclass(slots=True)

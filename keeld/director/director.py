@@ -163,7 +163,7 @@ class Director:
 
     def status(self) -> RingStatus:
         hash = self.directory.backend_set_hash()
-        return describe(self._ring, hash, self._live.generation, trio.current_time())
+        return describe(self._ring, hash, self._live, trio.current_time())
 
     async def query(self, addr: str) -> RingStatus:
         """A member's own view. Raises `Unreachable`; the caller sets the deadline."""

@@ -2,13 +2,13 @@
 
 from datetime import UTC, datetime, timedelta
 
-from keeld.config.live import Generation
+from keeld.config.live import Live
 from keeld.director.machine import Ring
 from keeld.director.member import ring_order
 from keeld.wire.director import Link, RingMember, RingStatus, Tombstone
 
 
-def describe(ring: Ring, backend_set_hash: str, generation: Generation, now: float) -> RingStatus:
+def describe(ring: Ring, backend_set_hash: str, live: Live, now: float) -> RingStatus:
     members = sorted(ring.members(), key=lambda member: ring_order(member.addr))
     size = len(members)
     return RingStatus(
@@ -33,8 +33,9 @@ def describe(ring: Ring, backend_set_hash: str, generation: Generation, now: flo
         backend_set_hash=backend_set_hash,
         node=ring.me.node,
         version=ring.me.version,
-        config_hash=generation.hash,
-        generation=generation.number,
+        config_hash=live.generation.hash,
+        generation=live.generation.number,
+        in_flight_runs=live.attempts.total(),
     )
 
 

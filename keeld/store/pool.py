@@ -74,8 +74,10 @@ class _Unit:
 
 
 class Pool:
-    def __init__(self, url: str, size: int, timeout: float) -> None:
+    def __init__(self, url: str, size: int, timeout: float, *, prepares: bool = True) -> None:
+        """Behind a pooler, the next query may reach a server that has not seen a statement."""
         self._url = url
+        self._cached_statements = 200 if prepares else 0
         self._timeout = timeout
         self._slots = trio.Semaphore(size)
         self._idle: list[Connection] = []
@@ -113,7 +115,10 @@ class Pool:
             if unit.connection is None or unit.connection.is_closed():
                 unit.connection = None
                 unit.connection = await asyncpg.connect(
-                    self._url, timeout=self._timeout, server_settings={"application_name": "keeld"}
+                    self._url,
+                    timeout=self._timeout,
+                    statement_cache_size=self._cached_statements,
+                    server_settings={"application_name": "keeld"},
                 )
             return await work(unit.connection)
         except Exception as error:

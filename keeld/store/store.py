@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 from uuid import UUID
 
@@ -63,8 +64,10 @@ class StoreStatistics:
 class _Gated(Pool):
     """A pool that does nothing until the schema is in place."""
 
-    def __init__(self, url: str, size: int, timeout: float, migrated: trio.Event) -> None:
-        super().__init__(url, size, timeout)
+    def __init__(
+        self, url: str, size: int, timeout: float, migrated: trio.Event, prepares: bool
+    ) -> None:
+        super().__init__(url, size, timeout, prepares=prepares)
         self._migrated = migrated
         self._patient_until = trio.current_time() + STARTUP_PATIENCE
 
@@ -90,11 +93,12 @@ class Store:
         self.migrated = trio.Event()
         self._poll_now = trio.Event()
 
-        writing = _Gated(url, 1, timeout, self.migrated)
+        pool = partial(_Gated, url, migrated=self.migrated, prepares=not settings.direct_url)
+        writing = pool(1, timeout)
         # A connection that has gone silent must be replaced well within a lease.
         lease_timeout = min(timeout, max(live.config.runs.lease_ms / 4000, 1))
-        leasing = _Gated(url, 1, lease_timeout, self.migrated)
-        self._reading = _Gated(url, settings.pool_size - 2, timeout, self.migrated)
+        leasing = pool(1, lease_timeout)
+        self._reading = pool(settings.pool_size - 2, timeout)
         self._direct = Pool(settings.direct_url.value if settings.direct_url else url, 1, timeout)
         self._pools = (writing, leasing, self._reading, self._direct)
 

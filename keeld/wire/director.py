@@ -149,6 +149,7 @@ class RingStatus(Struct, frozen=True, kw_only=True, rename="camel"):
     version: str = ""
     config_hash: str = ""
     generation: int = 0
+    in_flight_runs: int = 0
 
 
 class Issue(Struct, frozen=True):

@@ -38,7 +38,15 @@ def bearer(token):
 
 
 def test_only_probes_and_signing_in_need_no_credential(guest):
-    unguarded = {"/v1/health", "/v1/ready", "/v1/metrics", "/metrics", "/v1/mcp/callback"}
+    unguarded = {
+        "/",
+        "/console/{name}",
+        "/v1/health",
+        "/v1/ready",
+        "/v1/metrics",
+        "/metrics",
+        "/v1/mcp/callback",
+    }
     for route in ROUTES:
         if route.path not in unguarded and not route.path.startswith("/auth/"):
             url = route.path.format_map(defaultdict(uuid4, tenant_id=TENANT))

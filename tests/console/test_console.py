@@ -1,0 +1,200 @@
+"""The console in Chromium. With KEELD_SCREENSHOTS=FOLDER, each view is also photographed."""
+
+import os
+import shutil
+import signal
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.acting import Acting
+from tests.support.mock_model import Call, Gate, MockModel, Say
+from tests.support.node import ADMIN_KEY, PASSWORD, eventually, payloads
+from tests.support.ring import start_ring, wait_formed
+
+SIZES = {"desktop": {"width": 1100, "height": 680}, "phone": {"width": 380, "height": 680}}
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def lab(make_shared_node, tmp_path_factory):
+    acting = Acting(tmp_path_factory.mktemp("acting"))
+    nightly = {"cron": "30 2 * * *", "timezone": "Europe/Berlin", "prompt": "Review the alerts."}
+    with MockModel() as model:
+        config = {"providers": {"local": model.provider()}, "triggers": {"nightly": nightly}}
+        nodes = start_ring(make_shared_node, "ab", runs={"drain_ms": 0}, **config, **acting.config)
+        yield nodes, model, acting
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium")
+    assert program, "install Debian's chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def page(browser, lab):
+    """Signed in. No script may fail, break the content policy, or turn to another origin."""
+    url, complaints = lab[0][0].url, []
+
+    def hear(line):
+        if line.type == "error" and not line.text.startswith("Failed to load resource"):
+            complaints.append(line.text)
+
+    with browser.new_context(viewport=SIZES["desktop"]) as context:
+        context.request.post(f"{url}/auth/login", data={"password": PASSWORD})
+        page = context.new_page()
+        page.on("pageerror", complaints.append)
+        page.on("request", lambda sent: sent.url.startswith(url) or complaints.append(sent.url))
+        page.on("console", hear)
+        page.goto(url)
+        yield page
+    assert complaints == []
+
+
+def look(page, name):
+    for size, viewport in reversed(SIZES.items()):
+        page.set_viewport_size(viewport)
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= viewport["width"]
+        if folder := os.environ.get("KEELD_SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{size}-{name}.png")
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def go(page, name):
+    page.get_by_role("navigation").get_by_role("link", name=name).click()
+
+
+def test_signing_out_and_in(page):
+    press(page, "Sign out")
+    page.get_by_label("Passphrase").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("wrong passphrase")
+    look(page, "sign-in")
+    page.get_by_label("Passphrase").fill(PASSWORD)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="New session")).to_be_visible()
+
+
+def begin(page):
+    say(page, "Hello")
+    expect(page.locator(".reply")).to_have_text("re: Hello")
+    return page.url.rpartition("/")[2]
+
+
+def test_a_reply_streams_and_a_run_is_guided_cancelled_and_retried(page, lab):
+    (node, _), model, _ = lab
+    session = begin(page)
+    model.script(Say("Never whole", gate=Gate()))
+    page.locator("input[type=file]").set_input_files(
+        {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"attached words"}
+    )
+    say(page, "Read this")
+    expect(page.locator(".draft")).to_have_text("Never")
+    assert "attached words" in model.requests[-1].last_text
+    page.get_by_label("Message").fill("and briefly")
+    press(page, "Guide")
+    expect(page.locator(".said .guide")).to_be_visible()
+    look(page, "streaming")
+    press(page, "Cancel")
+    expect(page.locator(".ending .cancelled")).to_be_visible()
+    expect(page.locator(".draft")).to_be_hidden()
+    press(page, "Retry")
+    expect(page.locator(".reply").last).to_contain_text("Read this")
+    assert payloads(node.events(session), "user.message")[-1]["retryOf"] == 4
+
+
+def test_an_approval_is_answered_in_the_inbox_on_a_phone(page, lab):
+    _, model, acting = lab
+    plan = "## Release plan\n\n1. Tag **v2.4**\n2. Roll out with `deploy`\n\n"
+    plan += "| Host | State |\n|--|--|\n| web-1 | ready |"
+    calls = [
+        Call("spawn_subagent", {"task": "Check the changelog"}),
+        Call("risk", {"name": "deploy"}),
+    ]
+    model.script(Say(plan, calls=calls))
+    say(page, "Ship the release")
+    expect(page.locator(".decision.open")).to_contain_text('"name": "deploy"')
+    expect(page.locator("details .done")).to_be_visible()
+    expect(page.locator(".reply ol strong")).to_have_text("v2.4")
+    expect(page.locator(".tally")).to_have_text("1")
+    look(page, "chat")
+    go(page, "Inbox")
+    expect(page.locator(".decision.open")).to_be_visible()
+    look(page, "inbox")
+    page.set_viewport_size(SIZES["phone"])
+    assert acting.keys("deploy") == []
+    press(page, "Approve")
+    expect(page.get_by_text("Nothing is waiting")).to_be_visible()
+    eventually(lambda: acting.keys("deploy"))
+
+
+def test_hostile_markup_stays_text(page, lab):
+    attacks = [
+        "<img src=x onerror=alert(1)><script>alert(1)</script>",
+        "[click](javascript:alert`1`) ![leak](http://127.0.0.1:9/leak.png)",
+        '[x](http://127.0.0.1:9/"onfocus=alert`1`) ' + ">" * 5000 + "*" * 5000,
+    ]
+    lab[1].script("\n\n".join(attacks))
+    say(page, attacks[0])
+    expect(page.locator(".reply")).to_contain_text(attacks[0])
+    expect(page.locator("h1")).to_have_text(attacks[0])
+    expect(page.locator("body :is(img, script, [onfocus], a[href^=javascript])")).to_have_count(0)
+
+
+def test_the_other_views_show_what_the_node_knows(page, lab):
+    node = lab[0][0]
+    node.post(f"/v1/sessions/{node.session()}/subagents", json={"task": "Count", "wait": True})
+    page.emulate_media(color_scheme="dark")
+    for name, shown in (
+        ("Sub-agents", "Count"),
+        ("Triggers", "30 2 * * *"),
+        ("Usage", "local/mock"),
+    ):
+        go(page, name)
+        expect(page.locator("main")).to_contain_text(shown)
+        look(page, name.lower())
+    go(page, "Cluster")
+    page.get_by_label("Admin key").fill(ADMIN_KEY)
+    press(page, "Open")
+    expect(page.locator(".healthy")).to_be_visible()
+    expect(page.locator(".ring .link.connected")).to_have_count(2)
+    look(page, "cluster")
+    go(page, "Sessions")
+    expect(page.locator("aside")).to_contain_text("Count")
+    look(page, "sessions")
+
+    node.configure(subagents={"max_depth": 0})
+    node.signal(signal.SIGHUP)
+    eventually(lambda: node.metrics()["generation"]["active"] == 2)
+    page.reload()
+    expect(page.locator("nav a")).to_have_count(5)
+
+
+def test_a_restart_in_mid_reply_ends_with_the_one_right_reply(page, lab):
+    nodes, model, _ = lab
+    session = begin(page)
+    model.script(Say("Doomed draft", gate=Gate()), "The right reply")
+    say(page, "Go on")
+    expect(page.locator(".draft")).to_have_text("Doomed")
+    for node in nodes:
+        node.kill()
+    expect(page.get_by_text("Reconnecting")).to_be_visible()
+    nodes[0].start()
+    wait_formed(nodes[:1])
+    expect(page.locator(".reply")).to_have_text(["re: Hello", "The right reply"])
+    expect(page.locator(".draft")).to_be_hidden()
+    expect(page.get_by_text("Reconnecting")).to_be_hidden()
+    assert len(nodes[0].events(session)) == 6
