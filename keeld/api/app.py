@@ -1,11 +1,13 @@
 """The route table of the sessions listener, behind its guard."""
 
-from functools import partial
+from functools import cache, partial
+from typing import Any
 from uuid import UUID
 
 from quart_trio import QuartTrio
 
-from keeld.api.call import Access, Call, Node
+from keeld.api.auth import COOKIE
+from keeld.api.call import Access, ApiRoutes, Call, Node
 from keeld.api.routes import (
     catalog,
     console,
@@ -24,7 +26,37 @@ from keeld.api.routes import (
 )
 from keeld.audit import EventType, Origin
 from keeld.errors import Busy, Forbidden, Unauthorized
+from keeld.events import Partial, Payload
+from keeld.net.openapi import BEARER, describe
 from keeld.net.routing import Request, Response, Route, build_app
+
+_own = ApiRoutes()
+
+
+@_own.add("GET", "/v1/openapi.json", Access.OPEN)
+async def get_openapi(call: Call) -> dict[str, Any]:
+    """This document. Its schemas include the payload of each kind of event."""
+    return _document()
+
+
+@cache
+def _document() -> dict[str, Any]:
+    schemes = {
+        "tenant": BEARER | {"description": "The passphrase, or a tenant's key"},
+        "cookie": {"type": "apiKey", "in": "cookie", "name": COOKIE},
+        "gateway": {"type": "apiKey", "in": "header", "name": "X-Tenant-ID"},
+        "admin": BEARER | {"description": "The admin key"},
+    }
+    wanted = {
+        Access.OPEN: [],
+        Access.TENANT: ["tenant", "cookie", "gateway"],
+        Access.OWNER: ["tenant", "cookie", "admin"],
+        Access.ADMIN: ["admin"],
+    }
+    routes = [route for route in ROUTES if not route.name.startswith("get_console")]
+    payloads = [*Payload.__args__, Partial]
+    return describe("keeld sessions API", routes, schemes, lambda r: wanted[r.access], payloads)
+
 
 ROUTES = [
     route
@@ -45,7 +77,7 @@ ROUTES = [
         console,
     )
     for route in module.routes
-]
+] + list(_own)
 LISTENER = "api"
 ADMIN_ACTOR = "api.admin_key"
 

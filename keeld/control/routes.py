@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from keeld.audit import EventType
 from keeld.config.control import Role
@@ -9,6 +10,7 @@ from keeld.control.access import Access, Probe, demand
 from keeld.control.call import Call, ControlRoutes
 from keeld.control.snapshot import database_answers, readiness, snapshot
 from keeld.errors import Conflict, Refusal, StartupError
+from keeld.net import openapi
 from keeld.net.routing import Reply
 from keeld.net.table import Handler
 from keeld.wire.control import (
@@ -70,6 +72,18 @@ async def get_control_ready(call: Call) -> Reply[Ready]:
 async def get_snapshot(call: Call) -> Snapshot:
     """Read the node's state, counters and latest administrative actions."""
     return await snapshot(call.control)
+
+
+@routes.add("GET", "/admin/runtime/openapi.json", READ)
+async def control_openapi(call: Call) -> dict[str, Any]:
+    """This document."""
+    schemes = {"token": openapi.BEARER, "certificate": {"type": "mutualTLS"}}
+    return openapi.describe(
+        "keeld control API",
+        routes,
+        schemes,
+        lambda route: [] if isinstance(route.access, Probe) else list(schemes),
+    )
 
 
 @routes.add("GET", "/admin/runtime/history", READ)

@@ -41,6 +41,7 @@ def test_only_probes_and_signing_in_need_no_credential(guest):
     unguarded = {
         "/",
         "/console/{name}",
+        "/v1/openapi.json",
         "/v1/health",
         "/v1/ready",
         "/v1/metrics",

@@ -1,6 +1,7 @@
 """A session's log, as pages and as a stream."""
 
 import random
+from typing import Annotated
 from uuid import UUID
 
 import msgspec
@@ -43,7 +44,9 @@ async def list_events(call: Call, session_id: UUID, query: EventRange) -> EventP
 
 
 @routes.add("GET", "/v1/sessions/{session_id}/events/stream", Access.TENANT)
-async def stream_events(call: Call, session_id: UUID, query: StreamOptions) -> Stream:
+async def stream_events(
+    call: Call, session_id: UUID, query: StreamOptions
+) -> Annotated[Stream, "text/event-stream"]:
     """Follow the log as server-sent events. `Last-Event-ID` wins over `after`."""
     node = call.node
     try:

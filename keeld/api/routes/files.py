@@ -1,6 +1,7 @@
 """Files: streamed in and out, and served so that a browser never runs one."""
 
 import re
+from typing import Annotated
 from urllib.parse import quote
 from uuid import UUID
 
@@ -12,6 +13,7 @@ from werkzeug.http import parse_options_header, parse_range_header
 from keeld.api.call import Access, ApiRoutes, Call
 from keeld.errors import Invalid, TooLarge
 from keeld.net.messages import JSON
+from keeld.net.openapi import TAKES_BYTES
 from keeld.net.routing import Raw, Request, Send, Stream
 from keeld.store.files import File
 from keeld.wire.files import MAX_FILE_SIZE, DownloadOptions, FileView, UploadOptions
@@ -35,7 +37,7 @@ _CONFINED = {
 
 
 @routes.add("POST", "/v1/files", Access.TENANT, status=201, max_body=MAX_BODY)
-async def upload_file(call: Call, query: UploadOptions) -> FileView:
+async def upload_file(call: Call, query: UploadOptions) -> Annotated[FileView, TAKES_BYTES]:
     """Store the body, or a form's field `file`. The same bytes give the same `fileId`."""
     request, files = call.request, call.node.store.files
     await call.node.store.tenants.get(call.tenant)

@@ -1,5 +1,7 @@
 """Signing a tenant in to an MCP server."""
 
+from typing import Annotated
+
 import msgspec
 
 from keeld.api.call import Access, ApiRoutes, Call
@@ -22,8 +24,8 @@ async def begin_mcp_sign_in(call: Call, name: str, body: McpSignIn) -> McpRedire
     return await call.node.sign_ins.begin(call.tenant, name, body.redirect_url or own)
 
 
-@routes.add("GET", CALLBACK, Access.OPEN)
-async def receive_mcp_redirect(call: Call, query: McpCallbackQuery) -> Raw:
+@routes.add("GET", CALLBACK, Access.OPEN, status=(200, 400, 404, 409, 502, 503))
+async def receive_mcp_redirect(call: Call, query: McpCallbackQuery) -> Annotated[Raw, "text/plain"]:
     """Finish a sign-in from the browser. The state is the only credential."""
     try:
         name = await call.node.sign_ins.finish(msgspec.to_builtins(query))

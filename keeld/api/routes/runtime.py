@@ -1,7 +1,7 @@
 """The node itself: health, metrics and drain."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
 import trio
@@ -44,7 +44,7 @@ async def get_metrics(call: Call) -> dict[str, dict[str, Any]]:
 
 
 @routes.add("GET", "/metrics", Access.OPEN)
-async def get_prometheus_metrics(call: Call) -> Raw:
+async def get_prometheus_metrics(call: Call) -> Annotated[Raw, "text/plain"]:
     """The same for Prometheus, with response times and the process's own figures."""
     return Raw(call.node.metrics.text(), "text/plain; version=0.0.4; charset=utf-8")
 

@@ -1,6 +1,7 @@
 """Triggers: their audit, firing by hand, and webhooks."""
 
 import secrets
+from typing import Annotated
 
 import msgspec
 
@@ -10,6 +11,7 @@ from keeld.config.values import Secret
 from keeld.errors import Busy, Invalid, Unauthorized, Unavailable
 from keeld.harness.triggers import webhook
 from keeld.harness.triggers.firings import Occasion
+from keeld.net.openapi import TAKES_BYTES
 from keeld.net.routing import Reply
 from keeld.net.table import MAX_BODY
 from keeld.wire.sessions import Key
@@ -43,7 +45,9 @@ async def fire_trigger(call: Call, trigger_id: str, body: Fire) -> Reply[FireRec
 
 
 @routes.add("POST", "/v1/triggers/{trigger_id}/webhook", Access.OPEN, status=(200, 202, 204))
-async def receive_webhook(call: Call, trigger_id: str) -> Reply[FireReceipt | None]:
+async def receive_webhook(
+    call: Call, trigger_id: str
+) -> Reply[Annotated[FireReceipt | None, TAKES_BYTES]]:
     """Fire a trigger with any text as its data. It takes the trigger's own token or signature."""
     node, request = call.node, call.request
     node.drain.admit()

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Annotated, Any
 
 import msgspec
 import trio
@@ -18,7 +19,7 @@ from keeld.director.director import Director
 from keeld.director.directory import Directory
 from keeld.director.pins import BUCKETS
 from keeld.errors import Conflict, Invalid, Unavailable
-from keeld.net import sse
+from keeld.net import openapi, sse
 from keeld.net.messages import JSON
 from keeld.net.routing import Routes, Send, Stream
 from keeld.net.table import Handler
@@ -64,6 +65,13 @@ def _route(method: str, path: str, role: Role) -> Callable[[Handler], Handler]:
     return routes.add(method, f"/api/director/{path}", Access(role, "director"), max_body=MAX_BODY)
 
 
+@_route("GET", "openapi.json", "viewer")
+async def director_openapi(call: Call) -> dict[str, Any]:
+    """This document."""
+    schemes = {"token": openapi.BEARER}
+    return openapi.describe("keeld director API", routes, schemes, lambda _: list(schemes))
+
+
 @_route("GET", "status", "viewer")
 async def director_status(call: Call) -> Status:
     """List the backends, and the other members of the ring."""
@@ -72,14 +80,14 @@ async def director_status(call: Call) -> Status:
 
 
 @_route("GET", "dump", "viewer")
-async def director_dump(call: Call) -> Stream:
+async def director_dump(call: Call) -> Annotated[Stream, Dump]:
     """The same, with every pin."""
     status = await director_status(call)
     return _with_pins(call.directory, Dump(status.backends, status.peers, []))
 
 
 @_route("GET", "map", "viewer")
-async def director_map(call: Call, query: MapQuery) -> Placement | Stream:
+async def director_map(call: Call, query: MapQuery) -> Placement | Annotated[Stream, PinList]:
     """Say where a user goes, or list the pins."""
     if query.user is None:
         return _with_pins(call.directory, PinList([]))
@@ -95,7 +103,7 @@ async def director_map(call: Call, query: MapQuery) -> Placement | Stream:
 
 
 @_route("GET", "events", "viewer")
-async def director_events(call: Call) -> Stream:
+async def director_events(call: Call) -> Annotated[Stream, "text/event-stream"]:
     """Follow changes of backends, and moves and kicks."""
     return sse.event_stream(partial(call.feed.follow, call.live.config.api.heartbeat_ms / 1000))
 
