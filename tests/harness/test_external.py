@@ -1,9 +1,11 @@
 """External sessions, against an agent built with the protocol's SDK."""
 
 import json
+import os
 import signal
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -11,7 +13,8 @@ import pytest
 
 from tests.support.acp_agent import backend
 from tests.support.acting import answer, open_decisions
-from tests.support.node import ADMIN, eventually, kinds, ok, payloads
+from tests.support.node import ADMIN, TENANT, eventually, kinds, ok, payloads
+from tests.support.postgres import sql
 
 SESSIONS = "/v1/external/sessions"
 SECRET = "a-key-for-the-agent"
@@ -23,6 +26,7 @@ def settings(tmp_path_factory):
     backends = {
         "coder": backend(folder, env={"KEY": SECRET}),
         "forgetful": backend(folder, "forgetful", max_sessions=1),
+        "single": backend(folder, max_sessions=1),
         "missing": {"command": [str(folder / "nothing")]},
         "mute": {"command": [sys.executable, "-c", "input(); input()"], "start_timeout_ms": 200},
     }
@@ -190,6 +194,60 @@ def test_an_agent_that_cannot_load_sessions_stays_unavailable(nodes):
     ending(a, session, send(a, session, "exit"))
     assert view(b, session)["error"] == "it exited with status 3"
     assert "cannot load" in ok(post(b, session, "hi"), 502)["error"]
+
+
+def test_requests_that_race_for_the_last_place_are_refused_only_when_they_must_be(nodes):
+    a, _ = nodes
+    with ThreadPoolExecutor(4) as pool:
+        opens = pool.map(lambda _: a.post(SESSIONS, json={"backend": "single"}), range(4))
+        assert sorted(each.status_code for each in opens) == [201, 429, 429, 429]
+        listed = ok(a.get(SESSIONS))["sessions"]
+        [session] = [each["sessionId"] for each in listed if each["externalBackend"] == "single"]
+
+        ending(a, session, send(a, session, "exit"))
+        for turn in list(pool.map(lambda _: send(a, session, "hi"), range(4))):
+            assert ending(a, session, turn)["stopReason"] == "end_turn"
+    ok(a.post(f"{SESSIONS}/{session}/close"))
+    begin(a, "single")
+
+
+def test_what_an_agent_said_before_it_exited_is_logged_though_the_database_was_slow(nodes):
+    a, _ = nodes
+    session = begin(a)
+    turn = send(a, session, "leave")
+    [pid] = eventually(lambda: said(a, session, turn))
+    url = a.config["database"]["url"]
+    lock = f"SELECT FROM keeld.sessions WHERE id = '{session}' FOR UPDATE; SELECT pg_sleep(1.2)"
+    with ThreadPoolExecutor(1) as pool:
+        locked = pool.submit(sql, url, lock)
+        sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+        eventually(lambda: locked.done() or sql(url, sleeping))
+        os.kill(int(pid), signal.SIGUSR1)
+        locked.result()
+    assert ending(a, session, turn)["stopReason"] == "end_turn"
+    assert said(a, session, turn) == [pid, "last", "words"]
+
+
+def test_messages_count_as_events_but_repeats_and_permissions_do_not(nodes, session):
+    a, b = nodes
+
+    def limit(**quota):
+        ok(a.put(f"/v1/tenants/{TENANT}/config", json={"quota": quota}, headers=ADMIN))
+
+    b.ask(b.session(), "spend some tokens")
+    limit(eventsPerMinute=2, tokensPerDay=1)
+    try:
+        send(a, session, "hello")
+        turn = send(b, session, "ask", requestId="last")
+        [decision] = eventually(lambda: open_decisions(b, session))
+        ok(answer(b, decision, optionId="yes"))
+        assert ending(b, session, turn)["stopReason"] == "end_turn"
+        assert send(a, session, "ask", requestId="last") == turn
+        refused = post(a, session, "more")
+        assert ok(refused, 429)["quota"] == "eventsPerMinute"
+        assert 1 <= int(refused.headers["retry-after"]) <= 60
+    finally:
+        limit()
 
 
 def test_a_backend_that_does_not_start_is_a_502_and_shows_as_failing(nodes):

@@ -7,6 +7,7 @@ in `Agent.prompt`. Each session is a file in the folder that lists the messages 
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 import uuid
@@ -31,7 +32,8 @@ def serve(folder, flags):
             abilities = schema.AgentCapabilities(load_session="forgetful" not in flags)
             return acp.InitializeResponse(protocol_version=1, agent_capabilities=abilities)
 
-        async def new_session(self, **_):
+        async def new_session(self, cwd, **_):
+            assert Path(cwd).is_absolute()
             self.id, self.heard = str(uuid.uuid4()), []
             (folder / self.id).write_text("[]")
             return acp.NewSessionResponse(session_id=self.id)
@@ -80,9 +82,19 @@ def serve(folder, flags):
                 case ["flood"]:
                     await self.say("x" * (9 << 20))
                 case ["fail"]:
-                    raise acp.RequestError(-32000, f"bad key {os.environ.get('KEY')}")
+                    details = f"bad key {os.environ.get('KEY')}"
+                    raise acp.RequestError.internal_error({"details": details})
                 case ["exit"]:
                     os._exit(3)
+                case ["leave"]:  # on SIGUSR1, it ends the turn and exits
+                    told = asyncio.Event()
+                    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, told.set)
+                    await self.say(str(os.getpid()))
+                    await told.wait()
+                    for word in ("last", "words"):
+                        await self.say(word)
+                        await asyncio.sleep(0.1)
+                    asyncio.get_running_loop().call_later(0.1, os._exit, 0)
                 case _:
                     await self.say(text)
             reason = "cancelled" if self.cancelled.is_set() else "end_turn"

@@ -52,7 +52,7 @@ async def cancel_external_turns(call: Call, session_id: UUID) -> TurnsCancelled:
 @routes.add("POST", "/v1/external/sessions/{session_id}/close", Access.TENANT)
 async def close_external_session(call: Call, session_id: UUID) -> ExternalClosed:
     """Close the session for good and stop its agent. Its log stays."""
-    await call.node.store.external.close(await call.node.backends.find(call.tenant, session_id))
+    await call.node.backends.close(call.tenant, session_id)
     return ExternalClosed(closed=True)
 
 

@@ -1,7 +1,7 @@
 """What clients ask of external sessions, and the sessions that this node hosts."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from uuid import UUID, uuid4
 
@@ -22,6 +22,7 @@ from keeld.wire.external import (
 )
 
 SWEEP_BATCH = 100
+CLOSE_PATIENCE = 5.0
 
 
 class Backends:
@@ -38,6 +39,7 @@ class Backends:
         self._folder = folder.absolute()
         self._is_draining = is_draining
         self._hosted: set[Hosting] = set()
+        self._reserved: list[tuple[str, UUID, UUID]] = []  # backend, tenant, session
         self._faults: dict[str, str | None] = {}  # of each backend's last start here
         store.external.on_news = self._wake
 
@@ -55,17 +57,18 @@ class Backends:
             raise Invalid(f"no backend is named {new.backend!r}; choose one of: {names}")
         await self._store.tenants.get(tenant)
         id = new.session_id or uuid4()
-        try:
-            session = await self._store.sessions.find(tenant, id)
-        except NoSuchSession:
-            self._admit(new.backend)
-            await self._store.external.create(tenant, id, new.backend, new.reference or str(id))
-            session = await self._store.sessions.find(tenant, id)
-        if session.backend != new.backend:
-            raise Conflict("this sessionId belongs to a session of another kind; use a new one")
-        view = await self._store.external.view(tenant, id)
-        if view.node is None and view.external_status != "closed":
-            await self._host(session)
+        with ExitStack() as stack:
+            try:
+                session = await self._store.sessions.find(tenant, id)
+            except NoSuchSession:
+                stack.enter_context(self._reserving(new.backend, tenant, id))
+                await self._store.external.create(tenant, id, new.backend, new.reference or str(id))
+                session = await self._store.sessions.find(tenant, id)
+            if session.backend != new.backend:
+                raise Conflict("this sessionId belongs to a session of another kind; use a new one")
+            view = await self._store.external.view(tenant, id)
+            if view.node is None and view.external_status != "closed":
+                await self._host(session)
         return await self._store.external.view(tenant, id)
 
     async def send(self, tenant: UUID, id: UUID, message: ExternalMessage) -> TurnReceipt:
@@ -80,6 +83,14 @@ class Backends:
         if receipt := await self._store.external.send(*sending):
             return receipt
         raise BadGateway(f"the backend {session.backend} ended as soon as it had started")
+
+    async def close(self, tenant: UUID, id: UUID) -> None:
+        """If its process is here, wait for it, so that the caller can use its place."""
+        session = await self.find(tenant, id)
+        await self._store.external.close(session)
+        with trio.move_on_after(CLOSE_PATIENCE):
+            for hosting in self._hostings(session.sid):
+                await hosting.ended.wait()
 
     async def find(self, tenant: UUID, id: UUID) -> Session:
         await self._store.external.view(tenant, id)
@@ -102,16 +113,33 @@ class Backends:
             for name in self._live.config.external_backends
         ]
 
-    def _has_room(self, backend: str) -> bool:
-        hosted = sum(each.session.backend == backend for each in self._hosted)
-        return hosted < self._live.config.external_backends[backend].max_sessions
+    def _hostings(self, sid: int) -> list[Hosting]:
+        return [each for each in self._hosted if each.session.sid == sid]
 
-    def _admit(self, backend: str) -> None:
+    def _places(self) -> set[tuple[str, UUID, UUID]]:
+        sessions = (each.session for each in self._hosted)
+        return {*self._reserved, *((each.backend, each.tenant, each.id) for each in sessions)}
+
+    def _has_room(self, backend: str) -> bool:
+        taken = sum(name == backend for name, _, _ in self._places())
+        return taken < self._live.config.external_backends[backend].max_sessions
+
+    @contextmanager
+    def _reserving(self, backend: str, tenant: UUID, id: UUID) -> Iterator[None]:
+        """Keeps a place while the session is created, so that a 429 leaves no session behind."""
+        self._admit(backend, tenant, id)
+        self._reserved.append((backend, tenant, id))
+        try:
+            yield
+        finally:
+            self._reserved.remove((backend, tenant, id))
+
+    def _admit(self, backend: str, tenant: UUID, id: UUID) -> None:
         if backend not in self._live.config.external_backends:
             raise BadGateway(f"the backend {backend} is not in this node's external_backends")
         if self._is_draining():
             raise Unavailable("this node is draining; try again or use another", retry_after=1)
-        if not self._has_room(backend):
+        if (backend, tenant, id) not in self._places() and not self._has_room(backend):
             limit = f"external_backends.{backend}.max_sessions"
             raise Busy(f"this node is at {limit}; close a session or use another", retry_after=1)
 
@@ -125,7 +153,10 @@ class Backends:
             raise hosting.refusal
 
     def _begin(self, session: Session) -> Hosting:
-        self._admit(session.backend)
+        for hosting in self._hostings(session.sid):
+            if not hosting.settled.is_set():
+                return hosting
+        self._admit(session.backend, session.tenant, session.id)
         hosting = Hosting(self._store.external, self._live, self._emit, self._folder, session)
         self._hosted.add(hosting)
         self._nursery.start_soon(self._run, hosting)
@@ -137,9 +168,8 @@ class Backends:
         self._hosted.remove(hosting)
 
     def _wake(self, sid: int) -> None:
-        for hosting in self._hosted:
-            if hosting.session.sid == sid:
-                hosting.wake()
+        for hosting in self._hostings(sid):
+            hosting.wake()
 
     async def _sweep(self) -> None:
         """Every node does this. The first to reach a row decides it."""

@@ -54,6 +54,7 @@ class Hosting:
         self._reason = "its node stopped"
         self.session = session
         self.settled = trio.Event()
+        self.ended = trio.Event()
         self.refusal: Refusal | None = None
         self.opened = False
         self.fault: str | None = None  # the program could not even begin a new session
@@ -69,6 +70,7 @@ class Hosting:
             self.refusal = refusal
         finally:
             self.settled.set()
+            self.ended.set()
 
     async def _host(self, expires: float) -> None:
         self._journal.lease.deadline = expires

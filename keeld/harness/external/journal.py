@@ -1,5 +1,7 @@
 """A host's writes. What piles up while one commit is under way goes into the next."""
 
+from collections import deque
+from collections.abc import Awaitable, Callable
 from functools import partial
 from uuid import UUID
 
@@ -24,6 +26,7 @@ class Journal:
         self._pending: list[ExternalEvent] = []
         self._size = 0
         self._step = 0
+        self._unconfirmed: deque[Callable[[], Awaitable[float | None]]] = deque()
         self._writing = trio.StrictFIFOLock()
         self._due = trio.Event()
         self.lease = trio.CancelScope()
@@ -42,13 +45,19 @@ class Journal:
         await self.write(finished=msgspec.json.encode(event).decode())
 
     async def write(self, **change: object) -> None:
-        """Commit what is pending, and then `change`; see `op_external_write`."""
+        """Commit what is pending, and then `change`; see `op_external_write`.
+
+        If this is cancelled, the next write sends it again first, so that the log has no hole.
+        """
+        events, self._pending, self._size = self._pending, [], 0
+        self._step += 1
+        write = partial(self._store.write, self._hold, self._step, events, change)
+        self._unconfirmed.append(write)
         async with self._writing:
-            events, self._pending, self._size = self._pending, [], 0
-            self._step += 1
-            write = partial(self._store.write, self._hold, self._step, events, change)
-            if expires := await through_outages(write):
-                self.lease.deadline = expires
+            while write in self._unconfirmed:
+                if expires := await through_outages(self._unconfirmed[0]):
+                    self.lease.deadline = expires
+                self._unconfirmed.popleft()
 
     async def keep(self) -> None:
         """Write events as they come, and renew the lease when there are none."""

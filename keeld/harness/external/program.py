@@ -32,17 +32,13 @@ class Refused(Exception):
     """The program answered a request with an error."""
 
 
-class _Error(msgspec.Struct):
-    message: str = ""
-
-
 class Message(msgspec.Struct):
     jsonrpc: str
     id: int | str | None = None
     method: str | None = None
     params: Any = None
     result: Any = None
-    error: _Error | None = None
+    error: Any = None
 
 
 @dataclass
@@ -72,8 +68,8 @@ class Program:
         finally:
             del self._awaited[id]
             awaited.taken.set()
-        if error := awaited.reply.error:
-            raise Refused(f"it refused {method}: {self._quote(error.message)}")
+        if (error := awaited.reply.error) is not None:
+            raise Refused(f"it refused {method}: {self._quote(_explain(error))}")
         return awaited.reply.result
 
     async def send(self, **fields: object) -> None:
@@ -148,6 +144,16 @@ class _Lines:
         line = bytes(buffer[:end])
         del buffer[:end]
         return line
+
+
+def _explain(error: object) -> str:
+    """The protocol's SDKs call every exception "Internal error", and put its text in `data`."""
+    match error:
+        case {"message": str(message), "data": str(details) | {"details": str(details)}}:
+            return f"{message}: {details}"
+        case {"message": str(message)} | str(message):
+            return message
+    return "it gave no reason"
 
 
 def _parse(line: bytes) -> Message | None:

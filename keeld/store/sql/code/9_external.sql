@@ -77,6 +77,8 @@ DECLARE
     s       keeld.sessions := before;
     x       keeld.external_sessions := code.external_row(s);
     earlier bigint;
+    t       keeld.tenants;
+    refusal jsonb;
 BEGIN
     SELECT seq INTO earlier FROM keeld.events WHERE sid = s.sid AND request_id = op->>'request_id';
     IF FOUND THEN
@@ -87,6 +89,13 @@ BEGIN
         RETURN '{"status": "unhosted"}';
     ELSIF (SELECT count(*) FROM keeld.external_turns WHERE sid = s.sid) >= (op->'most')::integer THEN
         RETURN '{"status": "full"}';
+    END IF;
+    SELECT * INTO t FROM keeld.tenants WHERE id = s.tenant;
+    t.run_limit := NULL;  -- a message starts no run, and spends no tokens that we count
+    t.token_limit := NULL;
+    refusal := code.over_quota(t);
+    IF refusal IS NOT NULL THEN
+        RETURN refusal;
     END IF;
     s := code.append(s, NULL, op->'events', op->>'request_id');
     s.last_message_at := s.updated_at;
@@ -204,8 +213,11 @@ BEGIN
     RETURN jsonb_build_object('status', CASE WHEN FOUND THEN 'started' ELSE 'ended' END);
 END $$;
 
+-- Unlike a client's question, it meets no quota: it is part of a message that was admitted.
 CREATE FUNCTION code.op_external_ask(me code.caller, before keeld.sessions, op jsonb)
 RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    d keeld.decisions;
 BEGIN
     IF NOT code.external_holds(before, op) THEN
         RETURN '{"status": "fenced"}';
@@ -214,6 +226,12 @@ BEGIN
         WHERE sid = before.sid AND id = (op->>'turn')::uuid AND NOT cancelled
     ) THEN
         RETURN '{"status": "ended"}';
+    ELSIF EXISTS (SELECT FROM keeld.decisions WHERE id = (op->>'id')::uuid) THEN
+        RETURN '{"status": "repeat"}';
     END IF;
-    RETURN code.op_ask(me, before, op || '{"epoch": null}');
+    INSERT INTO keeld.decisions (id, tenant, sid, request_id, deadline, question)
+    VALUES ((op->>'id')::uuid, before.tenant, before.sid, op->>'request_id',
+            clock_timestamp() + (op->'timeout_ms')::bigint * interval '1 ms', (op->>'question')::json)
+    RETURNING * INTO d;
+    RETURN code.outcome('opened', before, code.record_decision(before, d));
 END $$;
