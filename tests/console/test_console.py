@@ -7,9 +7,10 @@ import signal
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.acp_agent import backend
 from tests.support.acting import Acting
 from tests.support.mock_model import Call, Gate, MockModel, Say
-from tests.support.node import ADMIN_KEY, PASSWORD, eventually, payloads
+from tests.support.node import ADMIN_KEY, PASSWORD, eventually, ok, payloads
 from tests.support.ring import start_ring, wait_formed
 
 SIZES = {"desktop": {"width": 1100, "height": 680}, "phone": {"width": 380, "height": 680}}
@@ -24,6 +25,7 @@ def lab(make_shared_node, tmp_path_factory):
     nightly = {"cron": "30 2 * * *", "timezone": "Europe/Berlin", "prompt": "Review the alerts."}
     with MockModel() as model:
         config = {"providers": {"local": model.provider()}, "triggers": {"nightly": nightly}}
+        config["external_backends"] = {"coder": backend(tmp_path_factory.mktemp("agent"))}
         nodes = start_ring(make_shared_node, "ab", runs={"drain_ms": 0}, **config, **acting.config)
         yield nodes, model, acting
 
@@ -152,6 +154,109 @@ def test_hostile_markup_stays_text(page, lab):
     expect(page.locator(".reply")).to_contain_text(attacks[0])
     expect(page.locator("h1")).to_have_text(attacks[0])
     expect(page.locator("body :is(img, script, [onfocus], a[href^=javascript])")).to_have_count(0)
+
+
+def test_markdown_as_models_write_it(page, lab):
+    lines = [
+        r"***Both*** \*plain\* 2 *3 * 4 ``a`b`` [Ring](https://a.invalid/Ring_(maths))",
+        "See https://a.invalid/_x_/y.",
+        "| Sign |\n|--|\n| `a\\|b` |",
+        "# " + "long" * 100,
+    ]
+    lab[1].script("\n\n".join(lines))
+    say(page, "Write")
+    reply = page.locator(".reply")
+    expect(reply.locator("p").first).to_have_text("Both *plain* 2 *3 * 4 a`b Ring")
+    expect(reply.locator("strong em")).to_have_text("Both")
+    expect(reply.locator("td")).to_have_text("a|b")
+    targets = reply.locator("a").evaluate_all("links => links.map(link => link.href)")
+    assert targets == ["https://a.invalid/Ring_(maths)", "https://a.invalid/_x_/y"]
+    look(page, "markdown")
+
+
+def test_what_is_unsent_outlasts_another_view_and_a_lost_answer(page, lab):
+    node, session = lab[0][0], begin(page)
+    page.get_by_label("Message").fill("Once")
+    for name in "kept", "dropped":
+        page.locator("input[type=file]").set_input_files(
+            {"name": name, "mimeType": "text/plain", "buffer": name.encode()}
+        )
+    go(page, "Inbox")
+    expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_label("Message")).to_have_value("Once")
+    look(page, "unsent")
+    press(page, "Remove dropped")
+
+    page.route("**/input", lambda sent: sent.fulfill(response=sent.fetch(), status=500), times=1)
+    press(page, "Send")
+    expect(page.get_by_role("alert")).to_have_text("HTTP 500")
+    press(page, "Send")
+    expect(page.get_by_label("Message")).to_have_value("")
+    _, sent = payloads(node.events(session), "user.message")
+    assert [file["name"] for file in sent["files"]] == ["kept"]
+
+
+def test_a_run_shows_that_it_is_at_work(page, lab):
+    _, model, acting = lab
+    model.script(Say(calls=[Call("act", {"name": "slow", "hold": True})]))
+    say(page, "Take your time")
+    expect(page.locator("details .running")).to_be_visible()
+    expect(page.get_by_text("Working…")).to_be_visible()
+    acting.free("slow")
+    expect(page.locator(".ending")).to_be_visible()
+    expect(page.get_by_text("Working…")).to_be_hidden()
+
+
+def test_the_inbox_takes_the_keyboard_and_an_arrival_does_not_interrupt_it(page, lab):
+    node = lab[0][0]
+    path = f"/v1/sessions/{node.session()}/decisions"
+    ok(node.post(path, json={"prompt": "Which?", "allowFreeText": True}), 201)
+    go(page, "Inbox")
+    expect(page.locator(".decision.open")).to_have_count(1)
+    page.get_by_role("button", name="Skip to the content").press("Enter")
+    page.keyboard.press("Tab")
+    page.keyboard.type("The bl")
+    ok(node.post(path, json={"prompt": "Go?", "options": [{"id": "yes"}]}), 201)
+    expect(page.locator(".decision.open")).to_have_count(2)
+    expect(page).to_have_title("(2) keeld")
+    page.keyboard.type("ue one\n")
+    expect(page.locator(".decision")).to_have_count(1)
+    page.get_by_role("button", name="yes").dispatch_event("click", {"detail": 2})
+    first, second = ok(node.get(path))["decisions"]
+    assert (first["answer"]["text"], second["status"]) == ("The blue one", "open")
+    page.get_by_role("button", name="yes").press("Enter")
+    expect(page.get_by_text("Nothing is waiting")).to_be_visible()
+
+
+def test_an_external_agent_reads_as_a_conversation(page, lab):
+    node = lab[0][0]
+    session = ok(node.post("/v1/external/sessions", json={"backend": "coder"}), 201)["sessionId"]
+    page.goto(f"{node.url}/#/sessions/{session}")
+    ok(node.post(f"/v1/external/sessions/{session}/messages", json={"text": "one **two**"}), 202)
+    expect(page.locator(".said")).to_have_text("one **two**")
+    expect(page.locator(".ending")).to_be_visible()
+    expect(page.locator(".reply strong")).to_have_text("two")
+    look(page, "external")
+
+
+def test_a_refused_stream_is_said_to_be_stale(page, lab):
+    page.route("**/stream?*", lambda sent: sent.fulfill(status=429, json={"error": "too many"}))
+    say(page, "Hello")
+    expect(page.get_by_text("trying again: too many")).to_be_visible()
+    page.unroute("**/stream?*")
+    expect(page.locator(".reply")).to_have_text("re: Hello")
+    expect(page.get_by_text("trying again")).to_be_hidden()
+
+
+def test_the_admin_key_alone_opens_the_cluster_until_it_is_refused(page):
+    press(page, "Sign out")
+    press(page, "I have the admin key")
+    page.get_by_label("Admin key").fill(ADMIN_KEY)
+    press(page, "Open")
+    expect(page.locator(".ring")).to_be_visible()
+    page.route("**/runtime/cluster", lambda sent: sent.fulfill(status=401, json={"error": "no"}))
+    expect(page.get_by_label("Admin key")).to_be_visible()
 
 
 def test_the_other_views_show_what_the_node_knows(page, lab):

@@ -22,7 +22,8 @@ async function refusal(response) {
 export async function call(path, { body, adminKey, signal } = {}) {
   const request = { method: body ? "POST" : "GET", signal };
   if (body) request.body = body instanceof FormData ? body : JSON.stringify(body);
-  if (adminKey) request.headers = { Authorization: `Bearer ${adminKey}` };
+  // Built here, so that a key that no header can hold is not taken for an outage.
+  if (adminKey) request.headers = new Headers({ Authorization: `Bearer ${adminKey}` });
   const giveUp = Date.now() + PATIENCE_MS;
   for (;;) {
     const response = await fetch(path, request).catch(() => signal?.throwIfAborted());
@@ -47,6 +48,7 @@ export async function poll(signal, work, onError = () => {}) {
 }
 
 // Calls `handle(kind, payload, seq)` for each frame, with no gap or repeat across connections.
+// Two kinds are its own: `connected`, and `refused` with an error that it will try to outlast.
 export async function follow(session, signal, handle) {
   let after = 0;
   while (!signal.aborted) {
@@ -62,7 +64,9 @@ export async function follow(session, signal, handle) {
       .catch(() => null);
     if (response?.status === 401) return announce("signedout");
     if ([400, 404].includes(response?.status)) throw await refusal(response);
+    if (response && !response.ok) handle("refused", await refusal(response));
     if (response?.ok) {
+      handle("connected");
       announce("connection", true);
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
       for (let rest = "", chunk; (chunk = (await reader.read().catch(() => ({}))).value); ) {

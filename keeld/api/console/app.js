@@ -27,8 +27,19 @@ function signIn(mode) {
     mode === "header" ? quiet("Open this page through the gateway that signs you in.") : [
       h("label", {}, mode === "keys" ? "Your tenant's key" : "Passphrase", secret),
       h("button", { class: "primary" }, "Sign in"), alert,
-    ]));
+    ],
+    h("button", { type: "button", class: "link", onclick: () => clusterAlone(mode) }, "I have the admin key")));
   secret.focus();
+}
+
+// An operator need not be a tenant.
+function clusterAlone(mode) {
+  const main = h("main"), leaving = new AbortController();
+  const back = () => (leaving.abort(), signIn(mode));
+  show(document.body,
+    h("nav", {}, h("strong", {}, "keeld"), h("span", { class: "gap" }), h("button", { class: "link", onclick: back }, "Back")),
+    h("div", { class: "shell" }, main));
+  cluster(main, { signal: leaving.signal });
 }
 
 function sessionList() {
@@ -63,6 +74,7 @@ function frame({ features, tenantId, mode }) {
   const signOut = () => call("/auth/logout", { body: {} }).then(() => location.reload());
   const [aside, refreshSessions] = sessionList(), shell = h("div", { class: "shell" });
   show(document.body,
+    h("button", { class: "skip", onclick: () => shell.lastChild.focus() }, "Skip to the content"),
     h("nav", {}, h("strong", {}, "keeld"), links, h("span", { class: "gap" }),
       mode !== "header" && h("button", { class: "link", onclick: signOut }, "Sign out")),
     away, shell);
@@ -72,6 +84,7 @@ function frame({ features, tenantId, mode }) {
     if (!features.decisions) return;
     const open = await call("/v1/decisions?status=open&limit=20");
     show(waiting, open.decisions.length > 0 && `${open.decisions.length}${open.hasMore ? "+" : ""}`);
+    document.title = waiting.textContent ? `(${waiting.textContent}) keeld` : "keeld";
   }
 
   let leaving;
@@ -80,7 +93,7 @@ function frame({ features, tenantId, mode }) {
     const { signal } = (leaving = new AbortController());
     const [, asked, id] = location.hash.split("/");
     const name = offered.some(([each]) => each === asked) ? asked : "sessions";
-    const main = h("main"); // a new one each time, so that a view that was left cannot draw on it
+    const main = h("main", { tabindex: -1 }); // a new one each time, so that a view that was left cannot draw on it
     shell.className = `shell ${name === "sessions" && !id && asked !== "new" ? "listing" : ""}`;
     show(shell, name === "sessions" && aside, main);
     links.forEach((link) => (link.ariaCurrent = link.hash === `#/${name}` ? "page" : null));

@@ -38,8 +38,21 @@ const draw = ({ healthy, issues, nodes, absent }) => [
   ])),
 ];
 
+function watch(main, view) {
+  const refused = new AbortController(), signal = AbortSignal.any([view.signal, refused.signal]);
+  const reload = () => load(adminKey, signal).catch((error) => {
+    if (error.status === 401) { // the key was changed
+      adminKey = undefined;
+      refused.abort();
+      cluster(main, view);
+    }
+    throw error;
+  });
+  return livePage(main, signal, "Cluster", reload, draw);
+}
+
 export function cluster(main, view) {
-  if (adminKey) return livePage(main, view.signal, "Cluster", () => load(adminKey, view.signal), draw);
+  if (adminKey) return watch(main, view);
   const alert = alertBox(), key = h("input", { type: "password", required: true, autocomplete: "off" });
   const open = action(alert, async () => {
     await load(key.value, view.signal);

@@ -14,8 +14,17 @@ export const h = (tag, attributes = {}, ...children) =>
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+// A child that is there already stays put, and so keeps the focus and a phone's keyboard.
 export function show(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  const wanted = children.flat(Infinity).filter((child) => child || child === 0);
+  const kept = new Set(wanted);
+  for (const old of [...element.childNodes]) if (!kept.has(old)) old.remove();
+  let next = element.firstChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextSibling;
+    else if (next) next.before(child);
+    else element.append(child);
+  }
   return element;
 }
 
@@ -37,18 +46,20 @@ export const exact = (value) =>
   h("pre", {}, JSON.stringify(value, null, 2).replace(
     /[\p{Cf}\u007f-\u009f\u2028\u2029]/gu, (char) => `\\u{${char.codePointAt(0).toString(16)}}`));
 
-// A handler whose failure appears in `alert`, and whose control is disabled while it is at work.
+// A handler whose failure appears in `alert`, and whose button or form is disabled while it is at work.
 export const action = (alert, work) => async (event) => {
   event.preventDefault();
-  const control = event.submitter ?? event.currentTarget;
-  control.disabled = true;
+  const control = event.currentTarget;
+  // Unlike `disabled`, this leaves the keyboard's focus where it is.
+  if (control.ariaDisabled) return;
+  control.ariaDisabled = "true";
   show(alert);
   try {
     await work(event);
   } catch (error) {
     show(alert, error.message);
   } finally {
-    control.disabled = false;
+    control.ariaDisabled = null;
   }
 };
 

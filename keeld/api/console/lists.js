@@ -44,6 +44,7 @@ function triggerCard({ id, kind, schedule, timezone, prompt, enabled, fires, fai
     const body = { idempotencyKey: newId(), reason: "from the console" };
     const { result } = await call(`/v1/triggers/${encodeURIComponent(id)}/fire`, { body });
     if (result.status === "fired") location.hash = `#/sessions/${result.sessionId}`;
+    else show(alert, "The firing is stored, and waits for room in the queue.");
   });
   const facts = [schedule, timezone, `${fires} fired`, `${failures} failed`, nextFireAt && `next ${when(nextFireAt)}`];
   return h("section", { class: "card" },

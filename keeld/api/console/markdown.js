@@ -4,7 +4,16 @@ import { h, table } from "./dom.js";
 
 const MAX_DEPTH = 8;
 const MAX_INLINE = 20_000; // longer text is left plain, since matching it could take long
-const SPAN = /`([^`\n]+)`|\*\*(\S.*?)\*\*|~~(\S.*?)~~|\*([^\s*][^*\n]*)\*|\b_([^\s_][^_\n]*)_\b|!?\[([^\][\n]*)\]\(([^\s()]+)\)/g;
+const SPAN = new RegExp([
+  /\\(?<escaped>[!-/:-@[-`{-~])/,
+  /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.*?[^`\n])\k<ticks>(?!`)/,
+  /\*\*(?<strong>\S.*?)\*\*(?!\*)/,
+  /~~(?<struck>\S.*?)~~/,
+  /\*(?<starred>[^\s*](?:[^*\n]*[^\s*])?)\*/,
+  /\b_(?<underscored>[^\s_][^_\n]*)_\b/,
+  /!?\[(?<label>[^\][\n]*)\]\((?<target>(?:[^\s()]|\([^\s()]*\))+)(?: "[^"\n]*")?\)/,
+  /\b(?<bare>https?:\/\/(?:[^\s()<>"`*]|\([^\s()<>]*\))*(?:[^\s()<>"`*.,;:!?'\]]|\([^\s()<>]*\)))/,
+].map((pattern) => pattern.source).join("|"), "g");
 const FENCE = /^\s*(`{3,}|~{3,})/;
 const HEADING = /^(#{1,6}) (.*)/;
 const ITEM = /^( {0,3})([-*+]|\d{1,9}[.)]) +/;
@@ -22,19 +31,21 @@ function inline(text, depth = 0) {
   const nodes = [];
   let end = 0;
   for (const match of text.matchAll(SPAN)) {
-    const [whole, code, strong, struck, starred, underscored, label, target] = match;
+    const { escaped, code, strong, struck, starred, underscored, label, target, bare } = match.groups;
     const tag = strong ? "strong" : struck ? "del" : "em";
     nodes.push(
       text.slice(end, match.index),
-      code ? h("code", {}, code)
-        : target ? link(label, target)
+      escaped ? escaped
+        : code ? h("code", {}, code)
+        : target || bare ? link(label, target ?? bare)
         : h(tag, {}, inline(strong ?? struck ?? starred ?? underscored, depth + 1)));
-    end = match.index + whole.length;
+    end = match.index + match[0].length;
   }
   return [...nodes, text.slice(end)];
 }
 
-const cells = (line) => line.trim().replace(/^\||\|$/g, "").split("|").map((c) => inline(c.trim()));
+const cells = (line) =>
+  line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((cell) => inline(cell.trim().replaceAll("\\|", "|")));
 
 function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return h("p", {}, lines.join("\n"));

@@ -1,21 +1,26 @@
 // Draws a session's log, frame by frame.
 
-import { decisionCard } from "./decision.js";
+import { decisionCard, replaceCard } from "./decision.js";
 import { badge, exact, h, quiet, show } from "./dom.js";
 import { markdown } from "./markdown.js";
+
+const CHUNKS = ["agent_message_chunk", "agent_thought_chunk"];
 
 const folded = (title, ...content) =>
   h("details", { class: "card" }, h("summary", {}, title), content);
 
 export class Transcript {
   #past = h("div", { class: "stack" });
-  #draft = h("div", { class: "draft" });
+  #draft = h("div", { class: "draft", "aria-live": "off" });
+  #working = h("p", { class: "working quiet", hidden: true }, "Working…");
+  #asking = new Set(); // the ids of open decisions
+  #spoken; // the reply that an external agent is in the middle of
   #pieces = { "assistant.delta": "", "thinking.delta": "" };
   #drawing = 0;
   #cards = new Map(); // tool calls and decisions, by id
   #retry;
   unfinished = new Set(); // the seqs of inputs
-  element = h("div", { class: "stack", role: "log" }, this.#past, this.#draft);
+  element = h("div", { class: "stack", role: "log" }, this.#past, this.#draft, this.#working);
 
   constructor(retry) {
     this.#retry = retry;
@@ -23,7 +28,12 @@ export class Transcript {
 
   add(kind, payload, seq) {
     if (kind === "partial") return this.#piece(payload);
-    if (kind.startsWith("decision.")) return this.#card(payload.decisionId, decisionCard(payload));
+    this.#event(kind, payload, seq);
+    this.#working.hidden = !this.unfinished.size || this.#asking.size > 0;
+  }
+
+  #event(kind, payload, seq) {
+    if (kind.startsWith("decision.")) return this.#decision(payload);
     switch (kind) {
       case "user.message":
         this.unfinished.add(seq);
@@ -35,6 +45,8 @@ export class Transcript {
       case "assistant.message":
         this.#piece({ type: "reset" });
         return payload.content.forEach((block) => this.#block(block));
+      case "tool.started":
+        return this.#mark(payload.toolCallId, "running");
       case "tool.result":
         return this.#result(payload);
       case "compaction":
@@ -46,11 +58,16 @@ export class Transcript {
     }
   }
 
-  #card(id, element) {
-    const earlier = this.#cards.get(id);
-    if (earlier) earlier.replaceWith(element);
-    else this.#past.append(element);
-    this.#cards.set(id, element);
+  #decision(decision) {
+    const id = decision.decisionId, earlier = this.#cards.get(id), card = decisionCard(decision);
+    this.#asking[decision.status === "open" ? "add" : "delete"](id);
+    if (earlier) replaceCard(earlier, card);
+    else this.#past.append(card);
+    this.#cards.set(id, card);
+  }
+
+  #mark(toolCallId, status) {
+    this.#cards.get(toolCallId)?.querySelector(".badge").replaceWith(badge(status));
   }
 
   #block(block) {
@@ -59,18 +76,43 @@ export class Transcript {
     } else if (block.type === "thinking" && block.thinking) {
       this.#past.append(folded("Thinking", markdown(block.thinking)));
     } else if (block.type === "toolCall") {
-      this.#card(block.id, folded([h("code", {}, block.name), " ", badge("pending")], exact(block.arguments)));
+      const card = folded([h("code", {}, block.name), " ", badge("pending")], exact(block.malformed ?? block.arguments));
+      this.#cards.set(block.id, card);
+      this.#past.append(card);
     }
   }
 
   #result({ toolCallId, content, isError }) {
-    const card = this.#cards.get(toolCallId);
-    card?.querySelector(".badge").replaceWith(badge(isError ? "failed" : "done"));
-    card?.append(h("pre", {}, content.map((block) => block.text ?? "[image]").join("\n")));
+    this.#mark(toolCallId, isError ? "failed" : "done");
+    this.#cards.get(toolCallId)?.append(h("pre", {}, content.map((block) => block.text ?? "[image]").join("\n")));
   }
 
   #external({ direction, type, data }) {
-    this.#past.append(folded(`${direction === "send" ? "To" : "From"} the agent: ${type}`, exact(data ?? null)));
+    if (type === "message" && direction === "send") {
+      this.#past.append(h("article", { class: "said verbatim" }, data.text));
+    } else if (CHUNKS.includes(type) && typeof data?.content?.text === "string") {
+      this.#chunk(type, data.content.text);
+    } else if (type === "turn.finished" && direction === "receive" && typeof data?.stopReason === "string") {
+      this.#past.append(h("p", { class: "ending quiet" }, badge(data.stopReason), " ", data.error));
+    } else {
+      this.#past.append(folded(`${direction === "send" ? "To" : "From"} the agent: ${type}`, exact(data ?? null)));
+    }
+  }
+
+  // An external agent's reply is logged a few words to an event.
+  #chunk(type, text) {
+    if (this.#spoken?.type !== type || this.#spoken.element !== this.#past.lastChild) {
+      const body = h("div");
+      const element = type === CHUNKS[0] ? h("article", { class: "reply" }, body) : folded("Thinking", body);
+      this.#spoken = { type, element, body, text: "", drawing: 0 };
+      this.#past.append(element);
+    }
+    const spoken = this.#spoken;
+    spoken.text += text;
+    spoken.drawing ||= requestAnimationFrame(() => {
+      spoken.drawing = 0;
+      show(spoken.body, markdown(spoken.text));
+    });
   }
 
   #finish({ inputSeqs, status, error, tokens, durationMs }) {
