@@ -58,6 +58,13 @@ def ids(node):
     }
 
 
+def test_a_query_parameter_has_its_default_and_its_bounds(node):
+    listing = ok(node.get("/v1/openapi.json"))["paths"]["/v1/sessions"]["get"]
+    schemas = {each["name"]: each["schema"] for each in listing["parameters"]}
+    assert schemas["limit"] == {"type": "integer", "minimum": 1, "maximum": 200, "default": 50}
+    assert "default" not in schemas["user"]
+
+
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("api", ["sessions", "deletions", "admin", "director", "control"])
 def test_no_request_gets_a_server_error_or_an_undocumented_answer(node, ids, api, tmp_path):

@@ -79,7 +79,9 @@ def _operation(route: Route[Any, Any], schema: Callable[[Any], Json]) -> Json:
     for field in msgspec.structs.fields(route.query_type) if route.query_type else ():
         [kind] = [each for each in _members(field.type) if each is not NoneType]
         place = {"name": field.encode_name, "in": "query", "required": field.required}
-        parameters.append(place | {"schema": schema(kind)})
+        parameters.append(place | {"schema": (shape := schema(kind))})
+        if field.default not in (None, msgspec.NODEFAULT):
+            shape["default"] = msgspec.to_builtins(field.default)
     operation: Json = {
         "operationId": route.name,
         "summary": route.summary,
