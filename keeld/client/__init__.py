@@ -3,6 +3,8 @@
 Replies are the types of `keeld.wire`, and payloads those of `keeld.events`.
 """
 
+from typing import Literal, overload
+
 from keeld.client._drivers import AsyncDriver, AsyncStream, Driver, Stream
 from keeld.client._errors import ApiError, BadReply, KeelError, Unreachable
 from keeld.client._ids import Id
@@ -17,6 +19,7 @@ __all__ = [
     "AsyncStream",
     "BadReply",
     "Client",
+    "Id",
     "KeelError",
     "Stream",
     "StreamEvent",
@@ -28,6 +31,12 @@ __all__ = [
 class Client(Routes, Driver):
     """A blocking client. Threads may share one."""
 
+    @overload
+    def stream(
+        self, session: Id, after: int = 0, partials: Literal[False] = False
+    ) -> Stream[StreamEvent]: ...
+    @overload
+    def stream(self, session: Id, after: int = 0, partials: bool = False) -> Stream: ...
     def stream(self, session: Id, after: int = 0, partials: bool = False) -> Stream:
         """Every event past `after`, once and in order, whatever happens to the connection."""
         return Stream(self._http, subscription(self, session, after, partials))
@@ -36,6 +45,12 @@ class Client(Routes, Driver):
 class AsyncClient(Routes, AsyncDriver):
     """The same client for asyncio and trio. Tasks of one event loop may share one."""
 
+    @overload
+    def stream(
+        self, session: Id, after: int = 0, partials: Literal[False] = False
+    ) -> AsyncStream[StreamEvent]: ...
+    @overload
+    def stream(self, session: Id, after: int = 0, partials: bool = False) -> AsyncStream: ...
     def stream(self, session: Id, after: int = 0, partials: bool = False) -> AsyncStream:
         """Every event past `after`, once and in order, whatever happens to the connection."""
         return AsyncStream(self._http, subscription(self, session, after, partials))

@@ -12,6 +12,7 @@ from keeld.client._errors import KeelError
 DEFAULT_URL = "http://127.0.0.1:13740"
 
 _CONNECT_TIMEOUT = 5.0
+_LONGEST_TIMEOUT = 2e6  # a socket takes no infinity, and poll() counts milliseconds in 31 bits
 
 
 class Cluster:
@@ -32,11 +33,13 @@ class Cluster:
         self.urls = tuple(dict.fromkeys(_checked(url) for url in given))
         if not self.urls:
             raise ValueError(f"urls is empty; give at least one, such as {DEFAULT_URL}")
+        if not (isinstance(patience, int | float) and patience >= 0):
+            raise ValueError(f"patience must be 0 or more seconds, not {patience!r}")
         self.patience = patience
         self.on_retry = on_retry
         self._preferred = self.urls[0]  # the last one to answer
-        self._timeout = timeout
-        self._stream_timeout = stream_timeout
+        self._timeout = _seconds(timeout, "timeout")
+        self._stream_timeout = _seconds(stream_timeout, "stream_timeout")
         self._tenant = {"X-Tenant-ID": str(as_uuid(tenant, "tenant"))} if tenant else {}
         self._password = _bearer(password, "password")
         self._admin_key = _bearer(admin_key, "admin_key")
@@ -72,6 +75,12 @@ def as_uuid(value: UUID | str, what: str) -> UUID:
         return UUID(str(value))
     except ValueError:
         raise ValueError(f"{what} must be a UUID, unlike {value!r}") from None
+
+
+def _seconds(value: float, what: str) -> float:
+    if not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"{what} must be a positive number of seconds, not {value!r}")
+    return min(value, _LONGEST_TIMEOUT)
 
 
 def _checked(url: str) -> str:

@@ -52,6 +52,8 @@ class DecisionRoutes:
         timeout_ms: int | None = None,
     ) -> Call[DecisionReceipt]:
         """Ask a question of your own, for which no run waits."""
+        if isinstance(options, str):  # each letter would become an option
+            raise TypeError(f"options must be a list, such as [{options!r}]")
         choices = tuple(NewOption(each) if isinstance(each, str) else each for each in options)
         body = NewDecision(prompt, choices, or_new(request_id), kind, allow_free_text, timeout_ms)
         path = f"{session_path(session)}/decisions"

@@ -5,7 +5,17 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator
 from contextlib import closing, suppress
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    cast,
+    overload,
+)
 
 import anyio
 import httpx2
@@ -16,6 +26,12 @@ from keeld.client._subscription import Item, Subscription
 
 P = ParamSpec("P")
 R = TypeVar("R")
+if TYPE_CHECKING:  # `typing` has defaults only from Python 3.13
+    import typing_extensions
+
+    ItemT = typing_extensions.TypeVar("ItemT", bound=Item, covariant=True, default=Item)
+else:
+    ItemT = TypeVar("ItemT", bound=Item, covariant=True)
 
 # An event is as large as an input or a reply. The library's default of 1 MiB is too small.
 _MAX_FRAME = 2**27
@@ -98,50 +114,78 @@ class operation(Generic[P, R]):
         return function if client is None else MethodType(function, client)
 
 
-class Stream:
+class Stream(Generic[ItemT]):
     """Iterate over it. A `with` block connects on entry, so that no later partial is missed."""
 
     def __init__(self, http: httpx2.Client, subscription: Subscription) -> None:
-        self._items = _follow(http, subscription)
+        self._follow = functools.partial(_follow, http, subscription)
+        self._items = self._follow()
+        self._begun = self._closed = False
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Item:
-        while (item := next(self._items)) is None:
-            pass
+    def __next__(self) -> ItemT:
+        while not self._closed:
+            if (item := self._step()) is not None:
+                return cast(ItemT, item)
+        raise StopIteration
+
+    def _step(self) -> Item | None:
+        try:
+            item = next(self._items)
+        except StopIteration:  # an exception finished the generator, but a stream has no end
+            self._items = self._follow()
+            item = next(self._items)
+        self._begun = True
         return item
 
     def close(self) -> None:
         self._items.close()
+        self._closed = True
 
     def __enter__(self) -> Self:
-        next(self._items)
+        if not (self._begun or self._closed):
+            self._step()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class AsyncStream:
+class AsyncStream(Generic[ItemT]):
     """Iterate inside `async with`, which connects on entry and disconnects on exit."""
 
     def __init__(self, http: httpx2.AsyncClient, subscription: Subscription) -> None:
-        self._items = _afollow(http, subscription)
+        self._follow = functools.partial(_afollow, http, subscription)
+        self._items = self._follow()
+        self._begun = self._closed = False
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Item:
-        while (item := await anext(self._items)) is None:
-            pass
+    async def __anext__(self) -> ItemT:
+        while not self._closed:
+            if (item := await self._step()) is not None:
+                return cast(ItemT, item)
+        raise StopAsyncIteration
+
+    async def _step(self) -> Item | None:
+        try:
+            item = await anext(self._items)
+        except StopAsyncIteration:  # a cancellation or an error finished the generator
+            self._items = self._follow()
+            item = await anext(self._items)
+        self._begun = True
         return item
 
     async def aclose(self) -> None:
         await self._items.aclose()
+        self._closed = True
 
     async def __aenter__(self) -> Self:
-        await anext(self._items)
+        if not (self._begun or self._closed):
+            await self._step()
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -48,6 +48,9 @@ class Failover:
         """The node is serving: later calls start there, and the patience is whole again."""
         if not self._first_only:
             self._cluster._preferred = self.url
+        self._start_over()
+
+    def _start_over(self) -> None:
         self._deadline = math.inf
         for node in self._nodes:
             node.error, node.backoff = None, _FIRST_PAUSE
@@ -69,7 +72,9 @@ class Failover:
         node.backoff = min(2 * node.backoff, _LONGEST_PAUSE)
         late = self._node.error and max(self._node.due, time.monotonic()) > self._deadline
         if late or self._node.due == math.inf:
-            raise self._verdict()
+            verdict = self._verdict()
+            self._start_over()  # a stream may be read again
+            raise verdict
         if self._cluster.on_retry:
             self._cluster.on_retry(error)
 

@@ -103,12 +103,16 @@ class FileRoutes:
         self: Any, content: bytes, *, name: str = "", mime: str = "application/octet-stream"
     ) -> Exchange[FileView]:
         """Store a file. The same bytes give the same id, so a repeat is harmless."""
+        if not isinstance(content, bytes):  # a second try would find a file or an iterator spent
+            raise TypeError(f"content must be bytes, not {type(content).__name__}")
+        if not (mime.isascii() and mime.isprintable()):
+            raise ValueError(f"mime must be a media type such as text/csv, not {mime!r}")
         call = Call(
             "POST",
             "/v1/files",
             FileView,
             query=UploadOptions(name),
-            headers={"Content-Type": mime},
+            headers={"Content-Type": mime.strip()},
             idempotent=True,
         )
         return _Upload(self, call, content)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -376,6 +377,64 @@ def test_the_async_client_fails_over_and_leaves_nothing_open(a, proxy, gate, run
         warnings.simplefilter("always")
         run(main)
     assert [str(warning.message) for warning in caught] == []
+
+
+@on_both_loops
+def test_a_stream_goes_on_after_a_read_was_cancelled(a, run):
+    async def main():
+        session = a.session()
+        async with connect(a.url, kind=AsyncClient) as client, client.stream(session) as stream:
+            for first in (1, 4):
+                with anyio.move_on_after(0.05) as scope:
+                    await anext(stream)
+                assert scope.cancelled_caught
+                await client.send(session, "hello")
+                assert [(await anext(stream)).seq - first for _ in TURN] == [0, 1, 2]
+        assert await anext(stream, "closed") == "closed"
+
+    run(main)
+
+
+def test_a_stream_goes_on_after_its_patience_ran_out(a, proxy):
+    session = a.session()
+    with connect(proxy.url, patience=0) as client, client.stream(session) as stream:
+        a.ask(session, "first")
+        items = until_finished(stream)
+        proxy.refuse()
+        proxy.cut()
+        for _ in range(2):
+            with pytest.raises(Unreachable):
+                next(stream)
+        a.ask(session, "second")
+        proxy.heal()
+        items += until_finished(stream)
+    assert committed(items) == log(a, session)
+    assert list(stream) == []
+
+
+def test_entering_a_stream_that_was_read_skips_nothing(client, a):
+    a.ask(session := a.session(), "hello")
+    stream = client.stream(session)
+    assert next(stream).seq == 1
+    with stream:
+        assert next(stream).seq == 2
+
+    async def main():
+        async with connect(a.url, kind=AsyncClient) as client:
+            stream = client.stream(session)
+            assert (await anext(stream)).seq == 1
+            async with stream:
+                assert (await anext(stream)).seq == 2
+
+    trio.run(main)
+
+
+def test_a_timeout_may_be_infinite(a):
+    with connect(a.url, timeout=math.inf, stream_timeout=math.inf) as client:
+        session = client.create_session().session_id
+        with client.stream(session) as stream:
+            client.send(session, "hello", wait=True)
+            assert next(stream).seq == 1
 
 
 def test_a_stream_goes_on_at_the_survivor_when_its_node_is_killed(a, b, gate):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 from uuid import uuid4
 
 import httpx2
@@ -115,6 +116,10 @@ def test_a_stream_drops_a_repeat_and_refuses_a_gap(client):
         {"urls": "http://me:secret@a.invalid"},
         {"urls": A, "password": "secret\nsecret"},
         {"urls": A, "tenant": "acme"},
+        {"urls": A, "timeout": 0},
+        {"urls": A, "timeout": None},
+        {"urls": A, "stream_timeout": -1},
+        {"urls": A, "patience": None},
     ],
 )
 def test_a_malformed_setting_is_refused_without_quoting_a_secret(settings):
@@ -126,6 +131,47 @@ def test_a_malformed_setting_is_refused_without_quoting_a_secret(settings):
 def test_an_id_cannot_reach_another_route(client):
     with pytest.raises(ValueError, match="must be a UUID"):
         client.session(f"{uuid4()}/../../runtime/status")
+
+
+def test_an_argument_that_would_be_misread_is_refused_before_it_is_sent(client):
+    client.close()  # so that nothing can be sent
+    with pytest.raises(TypeError, match="must be a list"):
+        client.open_decision(uuid4(), "Go?", "yes")
+    with pytest.raises(TypeError, match="must be bytes"):
+        client.upload(iter([b"read", b"once"]))
+    with pytest.raises(ValueError, match="must be a media type"):
+        client.upload(b"", mime="text/csv\n")
+
+
+def test_a_stream_that_gave_up_on_every_node_may_try_them_again(client):
+    subscription = Subscription(client, "/", 0, False)
+    for _ in range(2):
+        subscription.refused(refusal(503))
+        with pytest.raises(ApiError, match="not now"):
+            subscription.refused(refusal(503))
+        assert subscription.pause() == 0
+
+
+PROGRAM = """
+from typing import assert_type
+from keeld.client import AsyncClient, Client, Id, StreamEvent
+from keeld.events import Partial
+
+async def follow(client: Client, other: AsyncClient, session: Id) -> None:
+    assert_type(client.send(session, "hello").reply, str | None)
+    assert_type(next(client.stream(session)), StreamEvent)
+    assert_type(next(client.stream(session, partials=True)), StreamEvent | Partial)
+    async with other.stream(session) as events, other.stream(session, 0, True) as items:
+        assert_type(await anext(events), StreamEvent)
+        assert_type(await anext(items), StreamEvent | Partial)
+"""
+
+
+def test_a_stream_without_partials_is_typed_as_events_only(tmp_path):
+    command = [sys.executable, "-m", "mypy", "--config-file=", "--strict", "-c", PROGRAM]
+    command += ["--follow-imports=silent", f"--cache-dir={tmp_path}"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_importing_the_client_loads_no_event_loop_or_daemon():
