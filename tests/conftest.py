@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -15,6 +16,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plain_asyncio():
+    """Importing the store puts trio-asyncio's loop under `asyncio.run`, and Playwright with it."""
+    asyncio.set_event_loop_policy(asyncio.DefaultEventLoopPolicy())
 
 
 @pytest.fixture(scope="session")
