@@ -84,6 +84,24 @@ def check(file: Path, instance: int | None) -> None:
         click.echo(f"agent {name}: {agent.provider}/{agent.model}" + " (only echoes)" * only_echoes)
 
 
+@main.command()
+@_config_option
+@_instance_option
+def verify(file: Path, instance: int | None) -> None:
+    """Check every stored session against the guarantees, and exit with 3 if one breaks them.
+
+    This only reads, so the nodes may go on working. A private database needs its node running.
+    """
+    from keeld.cli.verify import verify_database
+
+    with reporting(file):
+        totals = verify_database(Invocation(file, instance).load())
+    click.echo(
+        f"sessions: {totals.sessions}, events: {totals.events}, with a problem: {totals.problems}"
+    )
+    raise SystemExit(3 if totals.problems else 0)
+
+
 def _check_files(config: Config) -> None:
     from keeld import audit
     from keeld.harness import plugins

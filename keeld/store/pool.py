@@ -26,6 +26,9 @@ else:
 Row = asyncpg.Record
 T = TypeVar("T")
 
+# In place of the driver's own words, which may quote the password.
+BAD_URL = "database.url: not a valid URL; percent-encode any of @:/?# in a password"
+
 _OUTAGES = (
     OSError,
     asyncpg.InternalClientError,  # what a query on a half-closed connection raises

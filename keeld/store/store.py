@@ -29,7 +29,7 @@ from keeld.store.logs import Logs
 from keeld.store.model import Identity
 from keeld.store.news import MAX_RECONNECT_DELAY, News
 from keeld.store.outbox import Outbox, subscriptions
-from keeld.store.pool import Connection, Outage, Pool
+from keeld.store.pool import BAD_URL, Connection, Outage, Pool
 from keeld.store.sessions import Sessions
 from keeld.store.statements import MIGRATIONS, SQL
 from keeld.store.subagents import Subagents
@@ -145,10 +145,8 @@ class Store:
                 cause = error.__cause__ if isinstance(error, Outage) else error
                 if isinstance(cause, _MISCONFIGURED):
                     raise StartupError(f"database.url: PostgreSQL says: {cause}") from None
-                if isinstance(cause, ValueError):  # its text may quote the password
-                    raise StartupError(
-                        "database.url: not a valid URL; percent-encode any of @:/?# in a password"
-                    ) from None
+                if isinstance(cause, ValueError):
+                    raise StartupError(BAD_URL) from None
                 if repr(cause) != reported:
                     reported = repr(cause)
                     log.warning("waiting for PostgreSQL", extra={"reason": reported})
