@@ -20,7 +20,7 @@ Json = dict[str, Any]
 # Annotates the return type of a handler that reads its own body.
 TAKES_BYTES = "takes bytes"
 BEARER: Json = {"type": "http", "scheme": "bearer"}
-_REFUSALS = (400, 401, 403, 404, 408, 409, 413, 416, 429, 500, 502, 503)
+_REFUSALS = (400, 401, 403, 404, 408, 409, 413, 416, 429, 431, 500, 502, 503)
 
 
 class Error(msgspec.Struct):
