@@ -50,8 +50,8 @@ class Driver(Cluster):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _perform(self, call: Call[R]) -> R:
-        exchange = Exchange(self, call)
+    def _perform(self, work: Call[R] | Exchange[R]) -> R:
+        exchange = Exchange(self, work) if isinstance(work, Call) else work
         while not exchange.done:
             time.sleep(exchange.pause())
             try:
@@ -76,8 +76,8 @@ class AsyncDriver(Cluster):
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _perform(self, call: Call[R]) -> R:
-        exchange = Exchange(self, call)
+    async def _perform(self, work: Call[R] | Exchange[R]) -> R:
+        exchange = Exchange(self, work) if isinstance(work, Call) else work
         while not exchange.done:
             await anyio.sleep(exchange.pause())
             try:
@@ -90,9 +90,12 @@ class AsyncDriver(Cluster):
 
 
 class operation(Generic[P, R]):
-    """Turn a method that describes a call into one that makes it, blocking or not."""
+    """Turn a method that describes a call into one that makes it, blocking or not.
 
-    def __init__(self, describe: Callable[Concatenate[Any, P], Call[R]]) -> None:
+    A call that is more than JSON in and JSON out is described by an exchange of its own.
+    """
+
+    def __init__(self, describe: Callable[Concatenate[Any, P], Call[R] | Exchange[R]]) -> None:
         @functools.wraps(describe)
         def blocking(client: Driver, /, *args: P.args, **kwargs: P.kwargs) -> R:
             return client._perform(describe(client, *args, **kwargs))

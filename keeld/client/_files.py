@@ -1,23 +1,16 @@
 """The routes of files, whose bodies are not JSON."""
 
-import functools
 import hashlib
-import time
-from collections.abc import Callable
-from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
+from typing import Any, BinaryIO
 
-import anyio
 import httpx2
 
 from keeld.client._cluster import Cluster, as_uuid
-from keeld.client._drivers import AsyncDriver, Driver, operation
+from keeld.client._drivers import operation
 from keeld.client._errors import BadReply
 from keeld.client._exchange import Call, Exchange
 from keeld.client._ids import Id
 from keeld.wire.files import FileView, UploadOptions
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _PIECE = 4 * 2**20  # of a download: what is held in memory, and what a failure loses
 
@@ -68,37 +61,8 @@ class _Download(Exchange[FileView]):
         self._call = Call("GET", self._path, FileView, headers=wanted)
 
 
-class _transfer(operation[P, R]):
-    """An operation whose method gives an exchange of its own."""
-
-    def __init__(self, begin: Callable[Concatenate[Any, P], Exchange[R]]) -> None:
-        @functools.wraps(begin)
-        def blocking(client: Driver, /, *args: P.args, **kwargs: P.kwargs) -> R:
-            exchange = begin(client, *args, **kwargs)
-            while not exchange.done:
-                time.sleep(exchange.pause())
-                try:
-                    exchange.answered(client._http.send(exchange.request()))
-                except httpx2.RequestError as error:
-                    exchange.broke(error)
-            return exchange.reply
-
-        @functools.wraps(begin)
-        async def awaited(client: AsyncDriver, /, *args: P.args, **kwargs: P.kwargs) -> R:
-            exchange = begin(client, *args, **kwargs)
-            while not exchange.done:
-                await anyio.sleep(exchange.pause())
-                try:
-                    exchange.answered(await client._http.send(exchange.request()))
-                except httpx2.RequestError as error:
-                    exchange.broke(error)
-            return exchange.reply
-
-        self._blocking, self._awaited = blocking, awaited  # type: ignore[assignment]
-
-
 class FileRoutes:
-    @_transfer
+    @operation
     def upload(
         self: Any, content: bytes, *, name: str = "", mime: str = "application/octet-stream"
     ) -> Exchange[FileView]:
@@ -117,7 +81,7 @@ class FileRoutes:
         )
         return _Upload(self, call, content)
 
-    @_transfer
+    @operation
     def download(self: Any, file: Id, into: BinaryIO) -> Exchange[FileView]:
         """Write the file to `into`, resuming on any node, and check its SHA-256."""
         return _Download(self, _path(file), into)
