@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 from uuid import UUID, uuid4
 
 import msgspec
@@ -17,13 +17,16 @@ from keeld.errors import StartupError
 FORMAT = 1
 
 
-class _Versioned(msgspec.Struct):
-    """All that `state.json` is certain to hold, whichever release wrote it."""
+class Versioned(msgspec.Struct, frozen=True):
+    """All that a JSON file of the directory is certain to hold, whichever release wrote it."""
 
     format: int
 
 
-class _State(_Versioned):
+V = TypeVar("V", bound=Versioned)
+
+
+class _State(Versioned, frozen=True):
     identity: UUID
 
 
@@ -77,6 +80,23 @@ def write_private(path: Path, data: bytes) -> None:
     _sync(path.parent)
 
 
+def read_versioned(file: Path, kind: type[V], newest: int, *, if_newer: str, if_damaged: str) -> V:
+    """Raises `OSError`, or a `StartupError` that ends with the remedy given for its case."""
+    content = file.read_bytes()
+    try:
+        found = msgspec.json.decode(content, type=Versioned).format
+        if found > newest:
+            raise StartupError(
+                f"{file} has format {found}, from a newer keeld; this one reads format {newest}. "
+                f"Upgrade keeld, or {if_newer}."
+            )
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StartupError(
+            f"{file} is damaged: {error}. Restore it from a backup, or {if_damaged}."
+        ) from error
+
+
 def _make_directory(path: Path) -> None:
     # mkdir(parents=True) would neither apply the mode to the parents nor make them durable.
     if not path.is_dir():
@@ -115,17 +135,10 @@ def _lock(directory: Path) -> Iterator[None]:
 def _identity(file: Path) -> UUID:
     if not file.exists():
         write_private(file, msgspec.json.encode(_State(FORMAT, uuid4())) + b"\n")
-    content = file.read_bytes()
-    try:
-        found = msgspec.json.decode(content, type=_Versioned).format
-        if found > FORMAT:
-            raise StartupError(
-                f"{file} has format {found}, from a newer keeld; this one reads format {FORMAT}. "
-                "Upgrade keeld, or set node.state_dir to another directory."
-            )
-        return msgspec.json.decode(content, type=_State).identity
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StartupError(
-            f"{file} is damaged: {error}. "
-            "Restore it from a backup, or delete it to give this node a new identity."
-        ) from error
+    return read_versioned(
+        file,
+        _State,
+        FORMAT,
+        if_newer="set node.state_dir to another directory",
+        if_damaged="delete it to give this node a new identity",
+    ).identity

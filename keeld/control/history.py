@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from keeld.errors import StartupError
-from keeld.state import StateDir
+from keeld.state import StateDir, Versioned, read_versioned
 from keeld.wire.control import GenerationStatus, HistoryEntry
 
 FILE = "generations.json"
@@ -55,11 +55,7 @@ def is_trial(entry: HistoryEntry) -> bool:
     return entry.status in ("staged", "rejected")
 
 
-class _Versioned(Struct, frozen=True):
-    format: int
-
-
-class Ledger(_Versioned, frozen=True):
+class Ledger(Versioned, frozen=True):
     """Immutable, so that the next one can be on disk before it is in force. Newest first."""
 
     number: int
@@ -72,23 +68,17 @@ class Ledger(_Versioned, frozen=True):
     def load(cls, state_dir: Path) -> Self | None:
         file = state_dir / FILE
         try:
-            content = file.read_bytes()
-            found = msgspec.json.decode(content, type=_Versioned).format
-            if found > FORMAT:
-                raise StartupError(
-                    f"{file} has format {found}, from a newer keeld; this one reads format "
-                    f"{FORMAT}. Upgrade keeld, or delete the file to begin a new history."
-                )
-            return msgspec.json.decode(content, type=cls)
+            return read_versioned(
+                file,
+                cls,
+                FORMAT,
+                if_newer="delete the file to begin a new history",
+                if_damaged="delete it to begin a new history",
+            )
         except FileNotFoundError:
             return None
         except OSError as error:
             raise StartupError(f"cannot read {file}: {error.strerror}") from error
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise StartupError(
-                f"{file} is damaged: {error}. "
-                "Restore it from a backup, or delete it to begin a new history."
-            ) from error
 
     def save(self, state: StateDir) -> None:
         try:

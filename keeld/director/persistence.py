@@ -8,7 +8,7 @@ import trio
 from keeld.director.directory import Directory
 from keeld.director.facts import BackendFact
 from keeld.errors import StartupError, Unavailable
-from keeld.state import StateDir
+from keeld.state import StateDir, Versioned, read_versioned
 
 FILE = "backends.json"
 FORMAT = 1
@@ -18,30 +18,20 @@ SAVE_TIMEOUT = 5.0
 log = logging.getLogger(__name__)
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-class _Stored(_Versioned):
+class _Stored(Versioned, frozen=True):
     facts: list[BackendFact]
 
 
 def load(state: StateDir) -> list[BackendFact]:
     file = state.path / FILE
+    remedy = "delete it to learn the backends from the ring"
     try:
-        if (content := state.read(FILE)) is None:
-            return []
-        found = msgspec.json.decode(content, type=_Versioned).format
-        if found > FORMAT:
-            raise StartupError(
-                f"{file} has format {found}, from a newer keeld; this one reads format {FORMAT}. "
-                "Upgrade keeld, or delete the file to learn the backends from the ring."
-            )
-        return msgspec.json.decode(content, type=_Stored).facts
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        return read_versioned(file, _Stored, FORMAT, if_newer=remedy, if_damaged=remedy).facts
+    except FileNotFoundError:
+        return []
+    except OSError as error:
         raise StartupError(
-            f"cannot read {file}: {error}. "
-            "Restore it from a backup, or delete it to learn the backends from the ring."
+            f"cannot read {file}: {error}. Restore it from a backup, or {remedy}."
         ) from error
 
 
