@@ -17,7 +17,7 @@ from keeld.director.codec import Decoder
 from keeld.director.connection import Connection, Lost
 from keeld.director.directory import Directory, Notice
 from keeld.director.machine import Ring
-from keeld.director.member import Member
+from keeld.director.member import Member, join
 from keeld.director.messages import PeerFault
 from keeld.director.port import Port
 from keeld.director.status import describe
@@ -211,7 +211,7 @@ class Director:
         if settings.register:
             ip = str(ip_address(settings.address))
             self.directory.register(
-                f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}",
+                join(ip, port),
                 ip,
                 port,
                 settings.tag,

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 import trio
 
-from keeld.director.member import split
+from keeld.director.member import join, split
 
 LOOKUP_TIMEOUT = 5.0
 LOOKUP_EVERY = 30.0
@@ -23,7 +23,7 @@ def numeric(peer: str) -> str | None:
         ip = ip_address(host)
     except ValueError:
         return None
-    return f"[{ip}]:{port}" if ip.version == 6 else f"{ip}:{port}"
+    return join(str(ip), port)
 
 
 async def follow(peer: str, family: int, found: Callable[[str, set[str]], None]) -> None:

@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from keeld.director.director import Director
 from keeld.director.directory import Backend
 from keeld.director.hashing import HashRing
+from keeld.director.member import join
 from keeld.errors import Invalid, NotFound
 from keeld.wire.director import BackendView, Move
 
@@ -28,8 +29,11 @@ def canonical(text: str) -> str | None:
         return None
 
 
-def host(ip: str, port: int) -> str:
-    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+def endpoint(text: str) -> tuple[str, int] | None:
+    """The IP address and the port of `ip:port`."""
+    host, _, port = text.rpartition(":")
+    ip = canonical(host)
+    return (ip, int(port)) if ip and port.isdecimal() and 0 < int(port) < 65536 else None
 
 
 def named(backends: Backends, text: str) -> list[str]:
@@ -47,22 +51,18 @@ def named(backends: Backends, text: str) -> list[str]:
 def target(backends: Backends, move: Move) -> str:
     if move.backend in backends:
         return move.backend
-    if move.backend:
-        text, _, port = move.backend.rpartition(":")
-    else:
-        text, port = move.ip, str(move.port)
-    ip = canonical(text)
-    if not (ip and port.isdecimal() and 0 < int(port) < 65536):
+    if not (found := endpoint(move.backend or f"{move.ip}:{move.port}")):
         if canonical(move.backend):
             raise _not_found(move.backend)
         given = repr(move.backend) if move.backend else f"ip {move.ip!r} and port {move.port}"
         raise Invalid(
             f"cannot move to {given}; give `backend`, such as 192.0.2.1:993, or `ip` and `port`"
         )
-    for name in (host(ip, int(port)), ip):  # a keeld node, or one added by API
-        if name in backends and backends[name].port == int(port):
+    ip, port = found
+    for name in (join(ip, port), ip):  # a keeld node, or one added by API
+        if name in backends and backends[name].port == port:
             return name
-    raise _not_found(host(ip, int(port)))
+    raise _not_found(join(ip, port))
 
 
 def check_room(backends: Backends, weights: Mapping[str, int]) -> None:

@@ -17,6 +17,7 @@ from keeld.control.director import backends, topology
 from keeld.control.director.feed import Feed
 from keeld.director.director import Director
 from keeld.director.directory import Directory
+from keeld.director.member import join
 from keeld.director.pins import BUCKETS
 from keeld.errors import Conflict, Invalid, Unavailable
 from keeld.net import openapi, sse
@@ -120,7 +121,7 @@ async def add_backend(call: Call, body: NewBackend) -> Ok:
     if not (ip := backends.canonical(body.ip)):
         raise Invalid(f"`ip` is {body.ip!r}; give an IP address, such as 192.0.2.1")
     vhosts = body.vhosts or DEFAULT_VHOSTS
-    call.details.reason = f"add {backends.host(ip, body.port)}, tag {body.tag!r}, {vhosts} vhosts"
+    call.details.reason = f"add {join(ip, body.port)}, tag {body.tag!r}, {vhosts} vhosts"
     backends.check_room(call.directory.backends, {ip: vhosts})
     call.directory.add(ip, body.port, body.tag, vhosts, trio.current_time(), int(time.time()))
     return await _saved(call)
@@ -230,13 +231,12 @@ async def _saved(call: Call) -> Ok:
 def _peer(call: Call, addr: str) -> str:
     if call.live.config.director is None:
         raise Conflict("this node has no ring port; add a `director` section and restart it")
-    text, _, port = addr.rpartition(":")
-    if not ((ip := backends.canonical(text)) and port.isdecimal() and 0 < int(port) < 65536):
+    if not (found := backends.endpoint(addr)):
         raise Invalid(
             f"`addr` is {addr!r}; give an IP address and a ring port, such as 192.0.2.1:9102. "
             "A host name belongs in director.peers"
         )
-    return backends.host(ip, int(port))
+    return join(*found)
 
 
 def _with_pins(directory: Directory, reply: Dump | PinList) -> Stream:
@@ -261,7 +261,7 @@ def _bucket(directory: Directory, number: int) -> list[PinView]:
     return [
         PinView(
             hash,
-            backends.host(backend.ip, backend.port),
+            join(backend.ip, backend.port),
             directory.is_weak(pin, now),
             int(pin.expires + to_unix),
         )
