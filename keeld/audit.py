@@ -18,7 +18,7 @@ import trio
 from keeld.config.control import Audit as Settings
 from keeld.config.live import Live
 from keeld.config.schema import Config
-from keeld.errors import Refusal, StartupError
+from keeld.errors import Refusal, StartupError, first_leaf
 from keeld.metrics import counter
 from keeld.net.routing import Request
 
@@ -263,8 +263,7 @@ def _file(settings: Settings) -> Path | None:
 
 
 def _explain(error: BaseException) -> tuple[FailureClass, str]:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_leaf(error)
     match error:
         case Refusal() if error.fields.get("kind") in _CONFIG_FAILURES:
             return "runtime_config", str(error)

@@ -61,6 +61,13 @@ class Unavailable(Refusal):
     status = 503
 
 
+def first_leaf(error: BaseException) -> BaseException:
+    """The error itself, or the first one inside the groups that nurseries have put around it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 @contextmanager
 def surviving(doing: str) -> Iterator[None]:
     """Around one round of a background task: no failure in it may end the daemon."""

@@ -9,6 +9,7 @@ from typing import Any
 import trio
 
 from keeld.config.values import Secret
+from keeld.errors import first_leaf
 
 THREADS = 32  # for each function, so that one that hangs starves no other
 
@@ -17,8 +18,7 @@ class GuestFailed(Exception):
     """The message holds no secret of the plugin's. `place` is the line that raised."""
 
     def __init__(self, error: BaseException, settings: object = None) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_leaf(error)
         text = "".join(traceback.format_exception_only(error)).strip()
         for secret in sorted(_secrets(settings), key=len, reverse=True):
             text = text.replace(secret, "[secret]")

@@ -13,7 +13,7 @@ import trio
 from keeld import __version__
 from keeld.agent.hooks import Emit
 from keeld.config.live import Live
-from keeld.errors import BadGateway, Refusal
+from keeld.errors import BadGateway, Refusal, first_leaf
 from keeld.harness.external import protocol
 from keeld.harness.external.journal import Journal
 from keeld.harness.external.program import Broken, Message, Program, Refused, open_program
@@ -215,8 +215,7 @@ class Hosting:
 
 
 def _describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_leaf(error)
     if isinstance(error, msgspec.ValidationError):
         return f"its reply does not follow the protocol: {error}"
     return str(error)
