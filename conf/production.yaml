@@ -46,5 +46,5 @@ observability:
       # The certificate's CN says who is calling, and its OU with which role.
       identity_source: {kind: mtls_subject_cn, role_attribute: OU}
     audit:
-      sink: log  # or file, which is reopened on reload
+      sink: log  # or file, which can be rotated at any time
       # file_path: /var/lib/keeld/audit.jsonl
