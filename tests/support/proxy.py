@@ -5,6 +5,8 @@ import struct
 import threading
 from contextlib import suppress
 
+REMEMBERED = 1 << 17  # of the first and the last bytes that a client has sent
+
 
 class Proxy:
     def __init__(self, target_port):
@@ -96,6 +98,7 @@ class Proxy:
                 if source is link.client:
                     with self._lock:
                         link.sent += data
+                        del link.sent[REMEMBERED:-REMEMBERED]
                         if self._trap is not None and self._trap in link.sent and not link.ended:
                             link.flowing.clear()
                 link.flowing.wait()

@@ -1,0 +1,56 @@
+"""Runs one trial, and prints what it did and what it found."""
+
+import secrets
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from scripts.faults import trial
+
+SHOWN = 30
+
+
+@click.command()
+@click.option("--faults", "count", type=click.IntRange(1), default=1000, show_default=True)
+@click.option("--seed", type=int, help="Chooses the faults and the load.  [default: random]")
+@click.option("--without-fencing", is_flag=True, help="Let stale owners write, to see it caught.")
+def main(count: int, seed: int | None, without_fencing: bool) -> None:
+    """Break a cluster under load. Exits with 1, and keeps the logs, if a guarantee is broken."""
+    seed = secrets.randbits(20) if seed is None else seed
+    folder = Path(tempfile.mkdtemp(prefix="keeld-chaos-"))
+    click.echo(f"seed {seed}; the logs are in {folder}")
+
+    def report(number: int) -> None:
+        if number % 50 == 0:
+            click.echo(f"{number} of {count} faults")
+
+    verdict = trial.run(folder, seed, count, not without_fencing, report)
+    evidence, told = verdict.evidence, verdict.evidence.told
+    endings = Counter(row.payload["status"] for _, row in evidence.of_kind("run.finished"))
+    results = [str(row.payload["content"]) for _, row in evidence.of_kind("tool.result")]
+    seen = {
+        "acknowledged inputs": len(told.inputs),
+        "streamed events": sum(map(len, told.frames.values())),
+        "tool calls": len(results),
+        "of unknown outcome": sum("outcome unknown" in text for text in results),
+        "approvals": len(told.answers),
+        "sub-agents": len(evidence.parents),
+        "cancels": len(told.cancels),
+        "firings": sum("trigger" in row.payload for _, row in evidence.of_kind("user.message")),
+    }
+    kinds = Counter(problem.partition(":")[0] for problem in verdict.problems)
+    for title, counts in (("faults", verdict.faults), ("load", seen), ("runs", endings)):
+        click.echo(f"{title}: " + ", ".join(f"{n:,} {name}" for name, n in counts.items()))
+    for problem in verdict.problems[:SHOWN]:
+        click.echo(f"  {problem}")
+    click.echo("problems: " + (", ".join(f"{n} {name}" for name, n in kinds.items()) or "none"))
+    if kinds:
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+main(prog_name="scripts/chaos")

@@ -1,0 +1,185 @@
+"""Compares what clients were told, and what tools did, with the rows in PostgreSQL.
+
+It imports nothing of keeld, and reads the tables with psql.
+"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from scripts.faults.clients import Json, Told
+from tests.support.postgres import sql
+
+# The one failure that faults may cause; see "When things fail" in docs/concepts.md.
+TOO_MANY_DEATHS = "nodes in a row died"
+
+
+class Row(NamedTuple):
+    seq: int
+    kind: str
+    payload: Json
+    run: str
+
+
+@dataclass
+class Evidence:
+    told: Told
+    logs: dict[str, list[Row]]
+    parents: dict[str, str]
+    effects: list[tuple[str, str]]  # tool and name, once for each time that it ran
+
+    @classmethod
+    def gather(cls, told: Told, database: str, effects: str) -> Self:
+        sessions = sql(
+            database,
+            "SELECT id, (SELECT id FROM keeld.sessions WHERE sid = s.parent) FROM keeld.sessions s",
+        )
+        logs: dict[str, list[Row]] = {id: [] for id, _ in sessions}
+        for id, seq, kind, payload, run in sql(
+            database,
+            "SELECT s.id, seq, kind, payload, e.run_id"
+            " FROM keeld.events e JOIN keeld.sessions s USING (sid) ORDER BY sid, seq",
+        ):
+            logs[id].append(Row(int(seq), kind, json.loads(payload), run))
+        ran = [(tool, name) for tool, name in map(str.split, effects.splitlines())]
+        return cls(told, logs, {id: parent for id, parent in sessions if parent}, ran)
+
+    def of_kind(self, kind: str) -> Iterator[tuple[str, Row]]:
+        return ((id, row) for id, log in self.logs.items() for row in log if row.kind == kind)
+
+
+def check(evidence: Evidence) -> list[str]:
+    checks = (_gaps, _inputs, _streams, _replies, _endings, _tools, _approvals, _once_only)
+    return [*evidence.told.surprises, *(problem for each in checks for problem in each(evidence))]
+
+
+def _gaps(it: Evidence) -> Iterator[str]:
+    for id, log in it.logs.items():
+        if [row.seq for row in log] != list(range(1, len(log) + 1)):
+            yield f"gap: the log of {id}"
+
+
+def _inputs(it: Evidence) -> Iterator[str]:
+    yield from (f"lost session: {id}" for id in it.told.sessions if id not in it.logs)
+    for id, text, receipt in it.told.inputs:
+        log = it.logs.get(id, [])
+        stored = [(row.seq, row.run) for row in log if row.payload.get("text") == text]
+        if stored != [(receipt["seq"], receipt["runId"])]:
+            yield f"lost or doubled input: {id} was told {receipt}, and has {stored}"
+        elif receipt.get("runStatus") == "done":
+            run = [row for row in log if row.run == receipt["runId"]]
+            said = [_text(row) for row in run if row.kind == "assistant.message"]
+            if said[-1:] != [receipt["reply"]]:
+                yield f"wrong reply: {id} was told {receipt['reply']!r}, and has {said}"
+
+
+def _streams(it: Evidence) -> Iterator[str]:
+    for id, frames in it.told.frames.items():
+        if frames != [row[:3] for row in it.logs.get(id, [])[: len(frames)]]:
+            yield f"wrong stream: {id} was sent {[frame[:2] for frame in frames]}"
+
+
+def _replies(it: Evidence) -> Iterator[str]:
+    """Each model call answers inputs that none has answered, or else the results just before it."""
+    for id, log in it.logs.items():
+        answered, owed = Counter[int](), False
+        for row in log:
+            if row.kind == "assistant.message":
+                answered.update(inputs := row.payload["inputSeqs"])
+                if any(answered[seq] > 1 for seq in inputs) or not (inputs or owed):
+                    yield f"doubled reply: {id} at {row.seq}"
+                owed = False
+            owed |= row.kind == "tool.result"
+        done = {row.run for row in log if row.payload.get("status") == "done"}
+        for row in log:
+            if row.kind == "user.message" and row.run in done and not answered[row.seq]:
+                yield f"unanswered input: {id} at {row.seq}"
+
+
+def _endings(it: Evidence) -> Iterator[str]:
+    ended = {}
+    for id, log in it.logs.items():
+        runs = defaultdict[str, list[Row]](list)
+        for row in log:
+            runs[row.run].append(row)
+        for run, rows in runs.items():
+            ends = [row for row in rows if row.kind == "run.finished"]
+            if not ends:
+                yield f"stuck run: {id} at {rows[-1].seq}"
+            elif ends != rows[-1:] or ends[0].payload["runId"] != run:
+                yield f"write after the end: {id} at {rows[-1].seq}"
+            else:
+                ended[id, run] = ends[0].payload
+    failed = {id for (id, _), end in ended.items() if end["status"] == "failed"}
+    for (id, run), end in ended.items():
+        may_cancel = {id, it.parents.get(id)} & it.told.cancels_sent or it.parents.get(id) in failed
+        if (end["status"] == "failed" and TOO_MANY_DEATHS not in end["error"]) or (
+            end["status"] == "cancelled" and not may_cancel
+        ):
+            yield f"needless end: run {run} of {id}: {end}"
+    for id, run in it.told.cancels:
+        if ended.get((id, run), {}).get("status") != "cancelled":
+            yield f"lost cancel: run {run} of {id}"
+
+
+def _tools(it: Evidence) -> Iterator[str]:
+    times, calls = Counter(it.effects), _calls(it)
+    started = {calls.get(_call_of(id, row)) for id, row in it.of_kind("tool.started")}
+    for effect, count in times.items():
+        if effect[0] != "look" and count > 1:
+            yield f"repeated tool: {effect} ran {count} times"
+        if effect[0] != "look" and effect not in started:
+            yield f"unrecorded tool: {effect} ran with no tool.started"
+    results = Counter[tuple[str, str]]()
+    for id, row in it.of_kind("tool.result"):
+        results[call := _call_of(id, row)] += 1
+        if _text(row).startswith("did ") and not times[calls.get(call, ("", ""))]:
+            yield f"invented result: {id} at {row.seq}"
+    for call in calls.keys() | results.keys():
+        if results[call] != 1 or call not in calls:
+            yield f"not one result: {call} has {results[call]}"
+
+
+def _approvals(it: Evidence) -> Iterator[str]:
+    answered = [(id, row.payload) for id, row in it.of_kind("decision.answered")]
+    stored = Counter((id, it["decisionId"], it["answer"]["optionId"]) for id, it in answered)
+    yield from (f"lost answer: {each}" for each in it.told.answers if stored[each] != 1)
+    approved = {
+        each["toolCall"]["arguments"]["name"]
+        for _, each in answered
+        if each["answer"]["optionId"] == "approve"
+    }
+    for tool, name in it.effects:
+        if tool == "risk" and name not in approved:
+            yield f"unapproved tool: {name}"
+
+
+def _once_only(it: Evidence) -> Iterator[str]:
+    """A firing is one input, and a sub-agent's task is given once."""
+    inputs = [(id, row.payload) for id, row in it.of_kind("user.message")]
+    keys = [(id, each["trigger"]["idempotencyKey"]) for id, each in inputs if "trigger" in each]
+    for firing in it.told.firings:
+        if (firing["sessionId"], firing["idempotencyKey"]) not in keys:
+            yield f"lost firing: {firing}"
+    tasks = [each["text"] for _, each in inputs if "subagent" in each]
+    for what, names in (("firing", [key for _, key in keys]), ("sub-agent", tasks)):
+        yield from (f"doubled {what}: {name}" for name, n in Counter(names).items() if n > 1)
+
+
+def _calls(it: Evidence) -> dict[tuple[str, str], tuple[str, str]]:
+    return {
+        (id, block["id"]): (block["name"], block["arguments"].get("name", ""))
+        for id, row in it.of_kind("assistant.message")
+        for block in row.payload["content"]
+        if block["type"] == "toolCall"
+    }
+
+
+def _call_of(session: str, row: Row) -> tuple[str, str]:
+    return session, row.payload["toolCallId"]
+
+
+def _text(row: Row) -> str:
+    return "".join(block.get("text", "") for block in row.payload["content"])

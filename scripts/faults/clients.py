@@ -1,0 +1,163 @@
+"""A mixed load over plain HTTP, which writes down all that it is told."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import httpx2 as httpx
+
+from tests.support.node import PASSWORD, Frames
+
+Json = dict[str, Any]
+
+TALKERS = 8
+TURNS_IN_A_SESSION = 12
+PATIENCE = 120.0  # for one turn, through any number of faults
+VERBS = ["say", "say", "act", "act", "risk", "spawn"]
+
+
+@dataclass
+class Told:
+    sessions: list[str] = field(default_factory=list)
+    inputs: list[tuple[str, str, Json]] = field(default_factory=list)  # session, text, receipt
+    frames: dict[str, list[tuple[int, str, Json]]] = field(default_factory=dict)
+    answers: list[tuple[str, str, str]] = field(default_factory=list)  # session, decision, option
+    cancels_sent: set[str] = field(default_factory=set)
+    cancels: list[tuple[str, str]] = field(default_factory=list)  # session, run
+    firings: list[Json] = field(default_factory=list)
+    surprises: list[str] = field(default_factory=list)
+
+
+class Clients:
+    def __init__(self, urls: Sequence[str], seed: int) -> None:
+        self.told = Told()
+        self._urls = urls
+        self._seed = seed
+        self._random = Random(seed)
+        self._stop_talking, self._stop_approving = threading.Event(), threading.Event()
+        self._http = httpx.Client(
+            headers={"Authorization": f"Bearer {PASSWORD}"},
+            timeout=3,
+            trust_env=False,
+            verify=False,
+        )
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """On leaving, each client finishes the turn that it has begun."""
+        with self._http, ThreadPoolExecutor(2 * TALKERS + 2) as self._pool:
+            approver = self._pool.submit(self._noting, self._approve)
+            others = [self._pool.submit(self._noting, self._talk, n) for n in range(TALKERS)]
+            others.append(self._pool.submit(self._noting, self._ring_bell))
+            try:
+                yield
+            finally:
+                self._stop_talking.set()
+                for each in others:
+                    each.result()
+                self._stop_approving.set()
+                approver.result()
+
+    def _noting(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            self.told.surprises.append(f"a client gave up: {error!r}")
+
+    def _call(self, method: str, path: str, body: Json | None = None, *also: int) -> Json:
+        """Goes from node to node until one gives an answer that is final."""
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                url = self._random.choice(self._urls) + "/v1" + path
+                response = self._http.request(method, url, json=body)
+                if response.is_success or response.status_code in also:
+                    return {"code": response.status_code, **response.json()}
+                if response.status_code not in (429, 503):
+                    raise RuntimeError(f"{method} {path}: {response.status_code} {response.text}")
+            time.sleep(0.05)
+        raise TimeoutError(f"{method} {path}")
+
+    def _talk(self, number: int) -> None:
+        random = Random(f"{self._seed} {number}")
+        while not self._stop_talking.is_set():
+            session = str(uuid.uuid4())
+            self._call("POST", "/sessions", {"sessionId": session, "user": f"u{random.random()}"})
+            self.told.sessions.append(session)
+            frames = self.told.frames[session] = []
+            over, cancels = threading.Event(), random.random() < 0.3
+            follower = self._pool.submit(self._noting, self._follow, session, frames, over)
+            try:
+                for _ in range(TURNS_IN_A_SESSION):
+                    if not self._stop_talking.is_set():
+                        self._turn(session, random, cancels and random.random() < 0.4)
+            finally:
+                over.set()
+                follower.result()
+
+    def _turn(self, session: str, random: Random, cancel: bool) -> None:
+        manner = "cancel" if cancel else random.choice(["wait", "stream", "queue", "guide"])
+        runs = [self._say(session, random, wait=manner == "wait")]
+        if manner != "wait":
+            time.sleep(random.uniform(0, 0.3))
+        if manner in ("queue", "guide"):
+            runs.append(self._say(session, random, delivery=manner))
+        elif manner == "cancel":
+            self.told.cancels_sent.add(session)
+            receipt = self._call("POST", f"/sessions/{session}/cancel")
+            if receipt["status"] in ("cancelling", "cancelled"):
+                self.told.cancels.append((session, runs[0]))
+        deadline, frames = time.monotonic() + PATIENCE, self.told.frames[session]
+        while {*runs} - {data["runId"] for _, kind, data in frames if kind == "run.finished"}:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the stream of session {session} never ended the runs {runs}")
+            time.sleep(0.03)
+
+    def _say(self, session: str, random: Random, **options: object) -> str:
+        name = uuid.uuid4().hex
+        text = f"{random.choice(VERBS)} {name}"
+        body = {"text": text, "requestId": name, **options}
+        receipt = self._call("POST", f"/sessions/{session}/input", body)
+        self.told.inputs.append((session, text, receipt))
+        return str(receipt["runId"])
+
+    def _follow(
+        self, session: str, frames: list[tuple[int, str, Json]], over: threading.Event
+    ) -> None:
+        """Nothing is dropped as a repeat here: that is the daemon's promise."""
+        while not over.wait(0.02):
+            url = (
+                f"{self._random.choice(self._urls)}/v1/sessions/{session}/events/stream?partials=1"
+            )
+            resume = {"Last-Event-ID": str(frames[-1][0])} if frames else {}
+            with (
+                suppress(httpx.TransportError),
+                self._http.stream("GET", url, headers=resume) as response,
+            ):
+                if response.status_code not in (200, 429, 503):
+                    raise RuntimeError(f"a stream got {response.status_code}")
+                for frame in Frames(response) if response.is_success else ():
+                    if frame["seq"] is not None:
+                        frames.append((frame["seq"], frame["kind"], frame["payload"]))
+                    if over.is_set():
+                        return
+
+    def _approve(self) -> None:
+        while not self._stop_approving.wait(0.2):
+            for each in self._call("GET", "/decisions?status=open")["decisions"]:
+                session, id = each["sessionId"], each["decisionId"]
+                option = "deny" if id[0] in "012" else "approve"
+                path = f"/sessions/{session}/decisions/{id}"
+                if self._call("POST", path, {"optionId": option}, 409)["code"] != 409:
+                    self.told.answers.append((session, id, option))
+
+    def _ring_bell(self) -> None:
+        while not self._stop_talking.wait(1):
+            fired = self._call("POST", "/triggers/bell/fire", {"idempotencyKey": uuid.uuid4().hex})
+            self.told.firings.append(fired["result"])

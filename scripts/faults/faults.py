@@ -1,0 +1,147 @@
+"""The faults, and the seeded schedule on which they strike. Each undoes itself before it ends."""
+
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+
+import httpx2 as httpx
+
+from scripts.faults.world import LEASE_MS, World
+from tests.support.control import RUNTIME
+from tests.support.node import Node, eventually, ok
+
+PAUSE = 0.2, 1.2  # seconds from one fault to the next, unless its target is still in trouble
+LONGEST = 2.5 * LEASE_MS / 1000
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    node: int
+    seconds: float
+    pause: float
+
+
+def kill(world: World, node: Node, seconds: float) -> None:
+    node.kill()
+    time.sleep(seconds / 4)
+    node.spawn()
+    _wait_up(world, node)
+
+
+def freeze(world: World, node: Node, seconds: float) -> None:
+    node.signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    node.signal(signal.SIGCONT)
+
+
+def drain(world: World, node: Node, seconds: float) -> None:
+    control = world.controls[node.name]
+    ok(control.post(f"{RUNTIME}/drain", json={"mode": "handoff", "deadlineMs": 200}))
+    time.sleep(seconds / 2)
+    ok(control.post(f"{RUNTIME}/resume"))
+
+
+def restart(world: World, node: Node, seconds: float) -> None:
+    before = node.log_file.stat().st_size
+    node.signal(signal.SIGUSR2)
+    eventually(lambda: b'"restarting"' in node.log_file.read_bytes()[before:], timeout=120)
+    _wait_up(world, node)
+
+
+def activate(world: World, node: Node, seconds: float) -> None:
+    node.configure(agents={"default": {"system_prompt": f"Think for {seconds} seconds."}})
+    ok(world.controls[node.name].post(f"{RUNTIME}/activate", json={}), 202)
+
+
+def partition(world: World, node: Node, seconds: float) -> None:
+    links = [proxy for ends, proxy in world.links.items() if node.name in ends]
+    for proxy in links:
+        proxy.stall(new=True)
+    time.sleep(2 * seconds)
+    for proxy in links:
+        proxy.heal()
+
+
+def cut_database(world: World, node: Node, seconds: float) -> None:
+    proxy = world.to_database[node.name]
+    proxy.refuse()
+    proxy.cut()
+    time.sleep(seconds / 4)
+    proxy.heal()
+
+
+def stall_database(world: World, node: Node, seconds: float) -> None:
+    """What the node had sent reaches PostgreSQL late, perhaps after its leases have moved on."""
+    proxy = world.to_database[node.name]
+    proxy.stall(new=True)
+    time.sleep(seconds)
+    proxy.heal()
+
+
+def crash_database(world: World, node: Node, seconds: float) -> None:
+    world.postgres.stop("immediate")
+    time.sleep(seconds / 4)
+    world.postgres.resume()
+
+
+def _wait_up(world: World, node: Node) -> None:
+    """Ready would be too much to ask, since the database may be away."""
+
+    def is_up() -> bool:
+        assert node.process.poll() is None, f"node {node.name} has exited"
+        with suppress(httpx.TransportError):
+            return node.get("/v1/health").is_success
+        return False
+
+    eventually(is_up, timeout=120)
+
+
+# Two faults overlap unless they have the same target: a process, a path, the ring or the database.
+_KINDS: list[tuple[Callable[[World, Node, float], None], str, int]] = [
+    (kill, "process {}", 3),
+    (freeze, "process {}", 3),
+    (drain, "process {}", 2),
+    (restart, "process {}", 1),
+    (activate, "process {}", 2),
+    (partition, "ring", 2),
+    (cut_database, "path {}", 2),
+    (stall_database, "path {}", 3),
+    (crash_database, "database", 1),
+]
+KINDS = {strike.__name__: (strike, target) for strike, target, _ in _KINDS}
+
+
+def schedule(seed: int) -> Iterator[Fault]:
+    """Each kind once, and from then on by weight."""
+    random, kinds = Random(seed), list(KINDS)
+    while True:
+        for kind in random.sample(kinds, len(kinds)):
+            yield Fault(
+                kind, random.randrange(3), random.uniform(0, LONGEST), random.uniform(*PAUSE)
+            )
+        kinds = [strike.__name__ for strike, _, weight in _KINDS for _ in range(weight)]
+
+
+def inject(world: World, faults: list[Fault], report: Callable[[int], None]) -> Counter[str]:
+    """Returns once every fault has been undone."""
+    ongoing: dict[str, Future[None]] = {}
+    with ThreadPoolExecutor(8) as pool, (world.folder / "faults").open("w", buffering=1) as log:
+        for number, fault in enumerate(faults, 1):
+            time.sleep(fault.pause)
+            strike, target = KINDS[fault.kind]
+            node = world.nodes[fault.node]
+            if earlier := ongoing.get(target := target.format(node.name)):
+                earlier.result()
+            now = time.strftime("%FT%T", time.gmtime())
+            print(now, fault.kind, target, f"{fault.seconds:.1f}", file=log)
+            ongoing[target] = pool.submit(strike, world, node, fault.seconds)
+            report(number)
+        for future in ongoing.values():
+            future.result()
+    return Counter(fault.kind for fault in faults)

@@ -1,0 +1,86 @@
+"""One run: load, faults, calm, and then the verdict."""
+
+import subprocess
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from scripts.faults.checker import Evidence, check
+from scripts.faults.clients import Clients, Told
+from scripts.faults.faults import inject, schedule
+from scripts.faults.world import World
+from tests.support.control import RUNTIME
+from tests.support.node import KEELD, eventually, ok
+from tests.support.postgres import sql
+from tests.support.ring import wait_formed
+
+UNSETTLED = """
+SELECT 'stuck run: ' || id || ' is ' || status FROM keeld.sessions
+WHERE status IN ('pending', 'running', 'waiting')
+UNION ALL SELECT 'stuck firing: ' || key FROM keeld.firings WHERE status = 'pending'
+UNION ALL SELECT 'stuck sub-agent: ' || key FROM keeld.subagents WHERE status = 'running'
+UNION ALL SELECT 'stuck decision: ' || id FROM keeld.decisions WHERE status = 'open'
+"""
+
+
+@dataclass
+class Verdict:
+    faults: Counter[str]
+    evidence: Evidence
+    problems: list[str]
+
+
+def run(
+    folder: Path, seed: int, count: int, fenced: bool = True, report: Callable[[int], None] = int
+) -> Verdict:
+    with World.start(folder) as world:
+        if not fenced:
+            world.remove_fencing()
+        clients = Clients([node.url for node in world.nodes], seed)
+        with clients.at_work():
+            faults = inject(world, list(islice(schedule(seed), count)), report)
+        problems = [*_settle(world), *_go_on(world, clients.told)]
+        evidence = Evidence.gather(clients.told, world.database, world.effects.read_text())
+        problems += check(evidence)
+        problems += [f"refused transcript: {each}" for each in world.model.take_rejections()]
+        verify = [KEELD, "verify", "--config", world.nodes[0].file]
+        if (verified := subprocess.run(verify, capture_output=True, text=True)).returncode:
+            lines = (verified.stdout + verified.stderr).splitlines()
+            problems += [f"keeld verify: {line}" for line in lines]
+        return Verdict(faults, evidence, problems + world.shut_down())
+
+
+def _settle(world: World) -> Iterator[str]:
+    """With the faults over and the schedule off, all work must end and the ring must close."""
+    for node in world.nodes:
+        node.wait_ready().configure(triggers={"tick": {"enabled": False}})
+        ok(world.controls[node.name].post(f"{RUNTIME}/reload", json={}), 202)
+    with suppress(AssertionError):
+        eventually(lambda: not sql(world.database, UNSETTLED))
+    yield from (problem for [problem] in sql(world.database, UNSETTLED))
+    try:
+        wait_formed(world.nodes)
+    except AssertionError:
+        yield "the ring did not close again"
+
+
+def _go_on(world: World, told: Told) -> Iterator[str]:
+    """Every session takes another turn, and then reads the same from every node."""
+
+    def try_out(number: int, session: str) -> str | None:
+        node = world.nodes[number % 3]
+        node.say(session, "say goodbye")
+        try:
+            if node.settled(session)[-1]["payload"]["status"] != "done":
+                return f"broken session: {session}"
+            first, *others = (node.events(session) for node in world.nodes)
+        except AssertionError as error:
+            return f"broken session: {session}: {error}"
+        return None if others == [first, first] else f"nodes disagree: {session}"
+
+    with ThreadPoolExecutor(12) as pool:
+        yield from filter(None, pool.map(try_out, range(len(told.sessions)), told.sessions))

@@ -1,0 +1,139 @@
+"""Three nodes in a ring, their PostgreSQL and their model, with a proxy on every path between."""
+
+import json
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import permutations
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from tests.support.control import Control
+from tests.support.mock_model import Call, MockModel, Say
+from tests.support.mock_model.server import Request
+from tests.support.node import Node, eventually
+from tests.support.plugins import install
+from tests.support.postgres import Cluster, sql
+from tests.support.proxy import Proxy
+from tests.support.ring import in_ring, wait_formed
+
+LEASE_MS = 2000  # short, so that many faults outlast a lease
+_HERE = Path(__file__).parent
+
+
+def respond(request: Request) -> Say:
+    """An input is `<verb> <name>`, and no two have the same name."""
+    verb, name = request.last_text.split()[-2:]
+    calls = {
+        "act": [
+            Call(tool, {"name": f"{name}/{n}"}) for n, tool in enumerate(["act", "act", "look"])
+        ],
+        "risk": [Call("risk", {"name": name}), Call("stubborn__ping")],
+        "spawn": [Call("spawn_subagent", {"task": f"{v} {name}.{v}"}) for v in ("act", "risk")],
+    }
+    if request.messages[-1][0] == "user" and verb in calls:
+        return Say(calls=calls[verb], delay=0.01)
+    return Say(f"so much for {name}", delay=0.03)
+
+
+class World:
+    def __init__(self, folder: Path, cleanup: ExitStack, config: dict[str, Any]) -> None:
+        self.folder = folder
+        self.effects = folder / "effects"
+        self.effects.touch()
+        self.postgres = cleanup.enter_context(Cluster.start(durable=True))
+        self.database = self.postgres.create_database()
+        self.model = cleanup.enter_context(MockModel())
+        self.model.respond, self.model.requests = respond, deque(maxlen=1)
+        cleanup.callback(self.model.take_rejections)  # they are the checker's to report
+        self.to_database = {
+            name: cleanup.enter_context(Proxy(self.postgres.port)) for name in "abc"
+        }
+        self.controls = {name: Control() for name in "abc"}
+
+        def make_node(name: str, **settings: Any) -> Node:
+            url = self.database.replace(str(self.postgres.port), str(self.to_database[name].port))
+            node = Node(folder / name, url, name, **settings, **self.controls[name].config)
+            node.configure(database={"timeout_ms": 2000})
+            node.configure(**config)
+            cleanup.callback(node.close)
+            return node
+
+        self.nodes = in_ring(make_node, "abc", **self._settings())
+        self.links = {
+            (one.name, other.name): cleanup.enter_context(Proxy(other.config["director"]["port"]))
+            for one, other in permutations(self.nodes, 2)
+        }
+        site = install(folder, "chaos", (_HERE / "plugin.py").read_text())
+        for node in self.nodes:
+            detours = {node.addr: node.addr} | {
+                other.addr: f"127.0.0.1:{self.links[node.name, other.name].port}"
+                for other in self.nodes
+                if other is not node
+            }
+            node.env = site | {
+                "CHAOS_DETOURS": json.dumps(detours),
+                "CHAOS_EFFECTS": str(self.effects),
+            }
+
+    @classmethod
+    @contextmanager
+    def start(cls, folder: Path, **config: Any) -> Iterator[Self]:
+        with ExitStack() as cleanup:
+            self = cls(folder, cleanup, config)
+            for node in [node.spawn() for node in self.nodes]:
+                node.wait_ready()
+            wait_formed(self.nodes)
+            yield self
+
+    def _settings(self) -> dict[str, Any]:
+        command = [sys.executable, "-IS", str(_HERE / "tool_server.py")]
+        return {
+            "runs": {"lease_ms": LEASE_MS, "drain_ms": 500},
+            "api": {"heartbeat_ms": 1000},
+            "providers": {"mock": self.model.provider()},
+            "agents": {"default": {"tools": ["*"]}},
+            "plugins": {"chaos": {}},
+            "mcp_servers": {"stubborn": {"command": command, "env": {"CHAOS": str(self.folder)}}},
+            "triggers": {
+                "tick": {"interval_ms": 1000, "prompt": "say tick"},
+                "bell": {"cron": "0 0 29 2 *", "prompt": "say bell"},
+            },
+        }
+
+    def remove_fencing(self) -> None:
+        """From now on PostgreSQL takes any attempt's write, whether or not it has the lease."""
+        [[source]] = sql(
+            self.database, "SELECT pg_get_functiondef(oid) FROM pg_proc WHERE proname = 'op_write'"
+        )
+        refusal = """RETURN '{"status": "fenced"}';"""
+        assert refusal in source
+        sql(self.database, source.replace(refusal, "NULL;"))
+
+    def tool_processes(self) -> list[psutil.Process]:
+        """The MCP servers of this world's nodes, and whatever those have started."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"], ad_value={})
+            if process.info["environ"].get("CHAOS") == str(self.folder)
+        ]
+
+    def shut_down(self) -> list[str]:
+        """Stops the nodes, and says what did not end as it should."""
+        problems = []
+        if not self.tool_processes():
+            problems.append("no MCP server was running, so none could have strayed")
+        for node in self.nodes:
+            if code := node.stop():
+                problems.append(f"node {node.name} exited with {code}")
+            if "Traceback" in node.log_file.read_text():
+                problems.append(f"node {node.name} logged a traceback")
+        with suppress(AssertionError):
+            eventually(lambda: not self.tool_processes(), timeout=10)
+        for stray in self.tool_processes():
+            problems.append(f"a stray process: {stray.cmdline()}")
+            stray.kill()
+        return problems

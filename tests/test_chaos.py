@@ -1,0 +1,93 @@
+"""A short run of scripts/chaos, and proof that its checker sees each kind of damage."""
+
+import copy
+
+import pytest
+
+from scripts.faults import trial
+from scripts.faults.checker import check
+from scripts.faults.faults import KINDS
+
+pytestmark = pytest.mark.timeout(300)
+
+
+@pytest.fixture(scope="module")
+def verdict(tmp_path_factory):
+    return trial.run(tmp_path_factory.mktemp("chaos"), seed=1, count=len(KINDS))
+
+
+def test_no_fault_breaks_a_guarantee(verdict):
+    assert verdict.faults.keys() == KINDS.keys()
+    assert verdict.problems == []
+
+
+def last(evidence, kind):
+    """A client's log, and its last event of that kind."""
+    found = [(id, row) for id, row in evidence.of_kind(kind) if id in evidence.told.sessions]
+    return evidence.logs[found[-1][0]], found[-1][1]
+
+
+def drop_an_event(evidence):
+    log, row = last(evidence, "assistant.message")
+    log.remove(row)
+
+
+def drop_an_input(evidence):
+    session, _, receipt = evidence.told.inputs[0]
+    del evidence.logs[session][receipt["seq"] - 1]
+
+
+def repeat_a_frame(evidence):
+    frames = max(evidence.told.frames.values(), key=len)
+    frames.insert(1, frames[0])
+
+
+def reply_twice(evidence):
+    log, row = last(evidence, "assistant.message")
+    log.insert(log.index(row), row)
+
+
+def leave_a_run_open(evidence):
+    log, row = last(evidence, "run.finished")
+    log.remove(row)
+
+
+def write_late(evidence):
+    log, row = last(evidence, "assistant.message")
+    log.append(row._replace(seq=len(log) + 1))
+
+
+def act_twice(evidence):
+    evidence.effects += [("act", "again")] * 2
+
+
+def act_unasked(evidence):
+    evidence.effects.append(("risk", "unasked"))
+
+
+def ignore_a_cancel(evidence):
+    evidence.told.cancels.append((evidence.told.sessions[0], "a run that went on"))
+
+
+def forget_a_firing(evidence):
+    evidence.told.firings.append({"sessionId": "any", "idempotencyKey": "forgotten"})
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (drop_an_event, "gap"),
+        (drop_an_input, "lost or doubled input"),
+        (repeat_a_frame, "wrong stream"),
+        (reply_twice, "doubled reply"),
+        (leave_a_run_open, "stuck run"),
+        (write_late, "write after the end"),
+        (act_twice, "repeated tool"),
+        (act_unasked, "unapproved tool"),
+        (ignore_a_cancel, "lost cancel"),
+        (forget_a_firing, "lost firing"),
+    ],
+)
+def test_the_checker_sees_damage(verdict, damage, problem):
+    damage(evidence := copy.deepcopy(verdict.evidence))
+    assert problem in {each.partition(":")[0] for each in check(evidence)}
