@@ -1,22 +1,25 @@
 """Runs the named benchmarks, and prints a table of their figures."""
 
 import importlib
+import resource
 import sys
 
 import click
 
 from scripts.benchmarks.harness import BENCHMARKS, Bench
 
-for module in ("ring", "parked", "files"):
+for module in ("peers", "growth", "streams", "pressure", "ring", "parked", "files", "soak"):
     importlib.import_module(f"scripts.benchmarks.{module}")
 
-_LIST = "\n".join(f"{name:14}{run.__doc__}" for name, run in BENCHMARKS.items())
+_LIST = "\n".join(f"{name:15}{run.__doc__}" for name, run in BENCHMARKS.items())
 
 
 @click.command(epilog=f"\b\n{_LIST}")
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)), metavar="[NAME]...")
 def main(names: tuple[str, ...]) -> None:
     """Measure keeld, with fsync and authentication on. Exits with 1 if a target is missed."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     click.echo("| Measure | Result | Target | |\n| --- | --- | --- | --- |")
     missed = False
     for name in names or BENCHMARKS:

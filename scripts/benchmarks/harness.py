@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -58,3 +58,12 @@ def benchmark(run: Benchmark) -> Benchmark:
 
 def resident_mib(node: Node) -> float:
     return psutil.Process(node.process.pid).memory_info().rss / 2**20
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process and all its descendants, those that have ended too."""
+    root, seconds = psutil.Process(pid), 0.0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds

@@ -58,6 +58,10 @@ class Cluster:
             self.resume()
             yield self
 
+    @property
+    def pid(self):
+        return int((self.directory / "data/postmaster.pid").read_text().split()[0])
+
     def url(self, database="postgres"):
         return f"postgresql://keeld@127.0.0.1:{self.port}/{database}"
 
