@@ -54,11 +54,9 @@ def launch(
     """Returns when the daemon stops. When it restarts, this process becomes the new one."""
     # Signals wait until the daemon listens for them, here and across an exec.
     signal.pthread_sigmask(signal.SIG_BLOCK, _OBEYED)
-    for number in _OBEYED[:3]:
+    for number in _OBEYED[:3]:  # once the daemon has ended, these would end the process
         if signal.getsignal(number) != signal.SIG_IGN:  # setting it again would drop one that waits
-            signal.signal(
-                number, signal.SIG_IGN
-            )  # for after the daemon: they would end the process
+            signal.signal(number, signal.SIG_IGN)
 
     from keeld.daemon import Daemon  # slow to import, and most commands do without
 

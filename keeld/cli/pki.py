@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from keeld.cli.layout import table
 from keeld.errors import StartupError
 from keeld.pki import AUTHORITY_DAYS, DAYS, ROLES, Authority, Pair
 
@@ -101,9 +102,8 @@ def list_(directory: Path) -> None:
     rows += [
         (e.name, e.kind, e.role or "-", f"{e.expires:%Y-%m-%d}", e.status, e.serial) for e in issued
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in table(rows):
+        click.echo(line)
 
 
 @pki.command()

@@ -10,8 +10,8 @@ import click
 
 from keeld.cli.ctl.connection import connect, connection_options
 from keeld.cli.ctl.conversation import BUSY, Conversation
+from keeld.cli.ctl.exits import Failure
 from keeld.cli.ctl.screen import PROMPT, Plain, Terminal
-from keeld.cli.ctl.text import Failure
 from keeld.client import ApiError, Client
 from keeld.events import Selection
 from keeld.wire.runtime import AgentView, ProviderView

@@ -8,13 +8,14 @@ from typing import Any
 import click
 import msgspec
 
-from keeld.cli.ctl import report
 from keeld.cli.ctl.command import echo_json
 from keeld.cli.ctl.connection import F, control_options
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.cli.ctl.members import Node, Survey, survey
 from keeld.cli.ctl.rolling import Rollout, Step
-from keeld.cli.ctl.runtime import attribution
-from keeld.cli.ctl.text import Exit, Failure, one_line
+from keeld.cli.ctl.runtime import attribution, timeout_option
+from keeld.cli.ctl.text import one_line
+from keeld.cli.layout import table
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
@@ -72,14 +73,7 @@ def status(as_json: bool) -> None:
 
 
 def _rolling(act: F) -> F:
-    timeout = click.option(
-        "--timeout",
-        type=click.IntRange(0, 86_400),
-        default=300,
-        show_default=True,
-        metavar="SECONDS",
-        help="How long each node may take to be healthy again.",
-    )
+    timeout = timeout_option("How long each node may take to be healthy again.")
     return timeout(attribution(_as_json(control_options(act))))
 
 
@@ -173,7 +167,7 @@ def _status_lines(rows: list[Row], found: Survey) -> Iterator[str]:
         )
         for row in rows
     ]
-    yield from report.table([titles, *cells])
+    yield from table([titles, *cells])
     yield ""
     for row in rows:
         if row.problem:

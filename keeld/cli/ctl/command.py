@@ -13,8 +13,9 @@ import click
 import msgspec
 
 from keeld.cli.ctl.connection import connect, connection_options
+from keeld.cli.ctl.exits import Exit
 from keeld.cli.ctl.refusals import Refused
-from keeld.cli.ctl.text import Exit, one_line
+from keeld.cli.ctl.text import one_line
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 
 import click
 
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.cli.ctl.settings import Settings
-from keeld.cli.ctl.text import Exit, Failure, inert
+from keeld.cli.ctl.text import inert
 from keeld.client import ApiError, Client, KeelError, Unreachable
+from keeld.client._cluster import DEFAULT_URL
 from keeld.client._control import ControlClient
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C")
 
-DEFAULT_URL = "http://127.0.0.1:13740"
 DEFAULT_CONTROL_URL = "https://127.0.0.1:9902"
 CONTROL_TIMEOUT = 45.0  # a node takes up to 30 s to check that it could start again
 

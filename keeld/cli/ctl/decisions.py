@@ -8,9 +8,10 @@ import click
 from keeld.cli.ctl import describe
 from keeld.cli.ctl.command import Outcome, checked_text, command, listing, local_user
 from keeld.cli.ctl.connection import F
+from keeld.cli.ctl.exits import Failure
 from keeld.cli.ctl.paging import page_lines, page_options, pages
-from keeld.cli.ctl.report import instant, table
-from keeld.cli.ctl.text import Failure, short
+from keeld.cli.ctl.text import short
+from keeld.cli.layout import instant, table
 from keeld.client import Client
 from keeld.events import Decision, DecisionStatus
 from keeld.wire.harness import OneDecision

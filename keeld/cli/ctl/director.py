@@ -7,7 +7,7 @@ import click
 from keeld.cli.ctl import director_report as report
 from keeld.cli.ctl.command import Commands, Outcome, checked_name, checked_text
 from keeld.cli.ctl.director_connection import connect, director_options
-from keeld.cli.ctl.text import Exit
+from keeld.cli.ctl.exits import Exit
 from keeld.client._director import DirectorClient
 from keeld.wire.director import MapQuery, Move, NewBackend
 

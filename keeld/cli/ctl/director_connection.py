@@ -8,10 +8,17 @@ from typing import Any
 import click
 import msgspec
 
-from keeld.cli.ctl.connection import DEFAULT_CONTROL_URL, F, control_options, from_flags
+from keeld.cli.ctl.connection import (
+    DEFAULT_CONTROL_URL,
+    F,
+    control_options,
+    control_settings,
+    from_flags,
+)
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.cli.ctl.refusals import Refused, explained
 from keeld.cli.ctl.settings import Settings
-from keeld.cli.ctl.text import Exit, Failure, one_line
+from keeld.cli.ctl.text import one_line
 from keeld.client import ApiError, Unreachable
 from keeld.client._director import DirectorClient
 
@@ -82,22 +89,18 @@ def build_client(url: tuple[str, ...] = (), **flags: Any) -> tuple[DirectorClien
     token = flags.get("token") or _first_set(TOKEN_VARIABLES)
     if url or not (flags.get("control_url") or flags.get("profile")):
         given = {key: value for key, value in flags.items() if key != "token_file"}
-        if named or token or not any(map(_control(given).get, _SIGNS_OF_CONTROL)):
+        if named or token or not any(map(control_settings(**given).get, _SIGNS_OF_CONTROL)):
             named = named or DEFAULT_URL
             settings = Settings({**flags, "director_url": named}, "director_url", "")
             token = settings.secret("token") if flags.get("token_file") else token
             return _client(named, token, settings), False
-    settings = _control(flags)
+    settings = control_settings(**flags)
     if not settings.urls[0].lower().startswith("https://"):
         raise ValueError(
             f"expected a control URL such as {DEFAULT_CONTROL_URL}; "
             "name the director API's own listener with --url"
         )
     return _client(settings.urls[0], settings.secret("token"), settings), True
-
-
-def _control(flags: dict[str, Any]) -> Settings:
-    return Settings(flags, "control_url", DEFAULT_CONTROL_URL)
 
 
 def _client(url: str, token: str | None, settings: Settings) -> DirectorClient:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from keeld.cli.ctl.report import local_time, table
+from keeld.cli.layout import table, unix_instant
 from keeld.wire.director import (
     BackendView,
     PinView,
@@ -34,7 +34,7 @@ def pins(views: list[PinView]) -> Iterator[str]:
     if not views:
         return iter(["No pins."])
     rows = [
-        (each.hash, each.host, local_time(1000 * each.expires_at), "yes" if each.weak else "no")
+        (each.hash, each.host, unix_instant(1000 * each.expires_at), "yes" if each.weak else "no")
         for each in views
     ]
     return table([("HASH", "BACKEND", "EXPIRES", "WEAK"), *rows])

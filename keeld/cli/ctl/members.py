@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from keeld.cli.ctl.connection import control_client, control_settings, from_flags
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.cli.ctl.refusals import explained
 from keeld.cli.ctl.settings import Settings
-from keeld.cli.ctl.text import Exit, Failure
 from keeld.client._director import DirectorClient
 from keeld.wire.control import Snapshot
 from keeld.wire.director import RingMember, RingStatus, Topology

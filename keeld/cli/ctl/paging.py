@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 import click
 
 from keeld.cli.ctl.connection import F
-from keeld.cli.ctl.report import table
+from keeld.cli.layout import table
 
 LARGEST = 200
 

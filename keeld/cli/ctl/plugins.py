@@ -3,7 +3,7 @@
 from msgspec.structs import asdict
 
 from keeld.cli.ctl.command import Outcome, command, listing
-from keeld.cli.ctl.report import table
+from keeld.cli.layout import table
 from keeld.client import Client
 
 plugins = listing("plugins", "List a node's plugins.")

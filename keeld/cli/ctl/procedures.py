@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from keeld.cli.ctl.text import Exit, Failure
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.client import ApiError, Unreachable
 from keeld.client._control import ControlClient
 from keeld.wire.control import History, RestartAccepted, RestartRequest, Snapshot

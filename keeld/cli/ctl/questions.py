@@ -11,9 +11,10 @@ import click
 
 from keeld.cli.ctl import describe
 from keeld.cli.ctl.command import local_user
+from keeld.cli.ctl.exits import Failure
 from keeld.cli.ctl.paging import pages
 from keeld.cli.ctl.screen import Plain
-from keeld.cli.ctl.text import Failure, exact, one_line, short
+from keeld.cli.ctl.text import exact, one_line, short
 from keeld.client import ApiError, Client
 from keeld.events import Decision
 from keeld.wire.harness import NewAnswer

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import msgspec
 
 from keeld.cli.ctl import report
-from keeld.cli.ctl.text import Exit, Failure, one_line
+from keeld.cli.ctl.exits import Exit, Failure
+from keeld.cli.ctl.text import one_line
 from keeld.client import ApiError, KeelError, Unreachable
 from keeld.client._control import ControlClient
 from keeld.wire.control import Plan, RejectedChange

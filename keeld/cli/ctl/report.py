@@ -1,8 +1,8 @@
 """The control API's replies as lines for people. Whoever prints a line makes it inert."""
 
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
 
+from keeld.cli.layout import table, unix_instant
 from keeld.wire.control import (
     Diff,
     HistoryEntry,
@@ -22,7 +22,7 @@ def snapshot(node: Snapshot) -> Iterator[str]:
         ("node", f"{node.node}, {node.readiness.replace('_', ' ')}"),
         (
             "process",
-            f"keeld {node.version}, pid {node.pid}, since {local_time(node.started_at_ms)}",
+            f"keeld {node.version}, pid {node.pid}, since {unix_instant(node.started_at_ms)}",
         ),
         ("generation", f"{node.generation}, from {node.config_source}"),
         ("runs", runs(node.runtime)),
@@ -80,7 +80,7 @@ def generations(retained: Iterable[RetainedGeneration]) -> Iterator[str]:
 def entries(history: Iterable[HistoryEntry]) -> Iterator[str]:
     rows = [
         (
-            local_time(each.requested_at_ms),
+            unix_instant(each.requested_at_ms),
             each.generation,
             each.operation,
             each.status,
@@ -90,18 +90,3 @@ def entries(history: Iterable[HistoryEntry]) -> Iterator[str]:
         for each in history
     ]
     return table([("TIME", "GENERATION", "OPERATION", "STATUS", "ACTOR", "REASON"), *rows])
-
-
-def local_time(milliseconds: int) -> str:
-    return instant(datetime.fromtimestamp(milliseconds / 1000, UTC))
-
-
-def instant(time: datetime | None) -> str:
-    return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if time else ""
-
-
-def table(rows: Iterable[Iterable[object]]) -> Iterator[str]:
-    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()

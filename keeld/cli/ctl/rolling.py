@@ -8,9 +8,9 @@ from typing import Literal
 from msgspec import Struct
 
 from keeld.cli.ctl import procedures, report
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.cli.ctl.members import Node
 from keeld.cli.ctl.refusals import explained, verdict
-from keeld.cli.ctl.text import Exit, Failure
 from keeld.client import KeelError
 from keeld.client._director import DirectorClient
 from keeld.wire.control import ChangeRequest, RestartRequest, Snapshot

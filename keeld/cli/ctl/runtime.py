@@ -48,10 +48,11 @@ def _path_on_node(value: str) -> str:
 
 def attribution(act: F) -> F:
     who = "For the record; by default the local user."
-    click.option("--requested-by", type=checked_text, default=local_user, metavar="NAME", help=who)(
-        act
+    by = click.option(
+        "--requested-by", type=checked_text, default=local_user, metavar="NAME", help=who
     )
-    return click.option("--reason", type=checked_text, metavar="TEXT", help="For the record.")(act)
+    reason = click.option("--reason", type=checked_text, metavar="TEXT", help="For the record.")
+    return reason(by(act))
 
 
 def guarded(act: F) -> F:
@@ -70,16 +71,16 @@ def change(act: F) -> F:
     return file(guarded(act))
 
 
+def timeout_option(help: str) -> Callable[[F], F]:
+    seconds = click.IntRange(0, 86_400)
+    return click.option(
+        "--timeout", type=seconds, default=300, show_default=True, metavar="SECONDS", help=help
+    )
+
+
 def waiting(until: str) -> Callable[[F], F]:
     wait = click.option("--wait", is_flag=True, help=f"Return when {until}.")
-    timeout = click.option(
-        "--timeout",
-        type=click.IntRange(0, 86_400),
-        default=300,
-        show_default=True,
-        metavar="SECONDS",
-        help="How long --wait may take.",
-    )
+    timeout = timeout_option("How long --wait may take.")
     return lambda act: wait(timeout(act))
 
 

@@ -8,9 +8,10 @@ import click
 
 from keeld.cli.ctl import describe
 from keeld.cli.ctl.command import Outcome, checked_name, command, listing
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.cli.ctl.paging import page_lines, page_options
-from keeld.cli.ctl.report import instant, table
-from keeld.cli.ctl.text import Exit, Failure, exact, short
+from keeld.cli.ctl.text import exact, short
+from keeld.cli.layout import instant, table
 from keeld.client import Client
 from keeld.events import (
     AssistantMessage,

@@ -6,9 +6,10 @@ from uuid import UUID
 import click
 
 from keeld.cli.ctl.command import Outcome, checked_name, checked_text, command, listing
+from keeld.cli.ctl.exits import Exit
 from keeld.cli.ctl.paging import page_lines, page_options
-from keeld.cli.ctl.report import instant, table
-from keeld.cli.ctl.text import Exit, short
+from keeld.cli.ctl.text import short
+from keeld.cli.layout import instant, table
 from keeld.client import Client
 from keeld.wire.harness import Subagent
 

@@ -10,9 +10,9 @@ import msgspec
 import yaml
 
 from keeld.cli.ctl.command import Outcome, checked_name, command, listing
+from keeld.cli.ctl.exits import Exit, Failure
 from keeld.cli.ctl.paging import page_lines, page_options
-from keeld.cli.ctl.report import instant
-from keeld.cli.ctl.text import Exit, Failure
+from keeld.cli.layout import instant
 from keeld.client import Client
 from keeld.config.reader import MAX_FILE_BYTES, ConfigError, check_size
 from keeld.wire.tenants import UsageTotals

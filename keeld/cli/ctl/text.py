@@ -1,10 +1,7 @@
-"""Other people's text, made safe for a terminal, and how a command ends."""
+"""Other people's text, made safe for a terminal."""
 
 import json
 import unicodedata
-from enum import IntEnum
-
-import click
 
 _CONTROLS: dict[int, str | None] = {
     **{code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"},
@@ -49,22 +46,3 @@ def _may_deceive(char: str) -> bool:
         or unicodedata.category(char) in ("Mn", "Me")
         or unicodedata.bidirectional(char) in ("R", "AL", "AN")
     )
-
-
-class Exit(IntEnum):
-    OK = 0
-    REJECTED = 1
-    USAGE = 2
-    NEEDS_RESTART = 3
-    CONFLICT = 4
-    DENIED = 5
-    UNREACHABLE = 6
-    TIMED_OUT = 7
-
-
-class Failure(click.ClickException):
-    """Ends a command with one message and an exit code."""
-
-    def __init__(self, message: str, code: Exit = Exit.REJECTED) -> None:
-        super().__init__(inert(message))
-        self.exit_code = code  # type: ignore[misc]

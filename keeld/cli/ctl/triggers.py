@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from keeld.cli.ctl.command import Outcome, checked_name, checked_text, command, listing
-from keeld.cli.ctl.report import instant, table
-from keeld.cli.ctl.text import Failure
+from keeld.cli.ctl.exits import Failure
+from keeld.cli.layout import instant, table
 from keeld.client import Client
 from keeld.wire.triggers import TriggerView
 

@@ -1,6 +1,5 @@
 """`keeld init`: a host's production configuration, with its secrets and certificates."""
 
-import json
 import os
 import pwd
 import secrets
@@ -12,19 +11,20 @@ from pathlib import Path
 
 import click
 
+from keeld.cli.dev.documents import TYPES
+from keeld.cli.init import documents
 from keeld.cli.launch import BadConfiguration
 from keeld.cli.pki import explaining, node_hosts
 from keeld.config.load import load
 from keeld.config.reader import ConfigError, read_text
 from keeld.config.values import LOOPBACK, Address
 from keeld.errors import StartupError
-from keeld.pki import Authority
+from keeld.pki import Authority, Pair
 from keeld.state import write_private
 
 DIRECTORY = Path("/etc/keeld")
 USER = "keeld"
 _ENTRIES = ("pki", "secrets", "keelctl.yaml", "keeld.yaml")
-_TYPES = {"openai": "openai-chat-completions", "anthropic": "anthropic-messages"}
 # What the user typed, for each key that is made from it.
 _SOURCES = {
     "database.url": "--database-url",
@@ -34,80 +34,6 @@ _SOURCES = {
     "providers.main.api_key": "--model-key",
     "providers.main.models": "--model",
 }
-
-_CONFIG = """\
-# After an edit: `keelctl runtime preview`, then `systemctl reload keeld`.
-# Paths start at this file. docs/configuration.md lists every key.
-
-{database}
-
-api:
-  address: 127.0.0.1  # for other hosts: 0.0.0.0, here and in the socket unit, and tls
-  port: 13740
-  # tls: {{cert_file: {cert_file}, key_file: {key_file}}}
-  auth:
-    mode: password
-    password: file:secrets/password  # what clients of the sessions API present
-  admin_key: file:secrets/admin-key  # manages tenants
-
-runs:
-  drain_ms: 30000  # keep the unit's TimeoutStopSec 20 s above this
-
-{providers}
-
-observability:
-  control_api:
-    enabled: true
-    required: true  # do not run without it
-    address: {address}
-    port: 9902
-    tls:
-      cert_file: {cert_file}
-      key_file: {key_file}
-      client_auth:
-        mode: required  # `keeld pki client NAME --role ROLE` lets someone in
-        ca_file: pki/ca.crt
-        crl_file: pki/crl.pem
-    auth:
-      identity_source: {{kind: mtls_subject_cn, role_attribute: OU}}
-    audit:
-      sink: log
-"""
-_PRIVATE_DATABASE = """\
-# Without a database, keeld runs a private PostgreSQL in its state directory, for one node.
-# database:
-#   url: file:secrets/database-url"""
-_DATABASE = """\
-database:
-  url: file:secrets/database-url
-
-director:
-  address: {address}  # the IP address by which other hosts reach this one, here and below
-  port: 9102
-  peers: {peers}  # one member on each other host, such as ["192.0.2.8:9102"]
-  tls:
-    cert_file: {cert_file}
-    key_file: {key_file}
-    ca_file: pki/ca.crt
-    crl_file: pki/crl.pem"""
-_NO_PROVIDER = """\
-# Without a provider, the default agent only echoes.
-# providers:
-#   main:
-#     type: openai-chat-completions  # or anthropic-messages
-#     base_url: http://127.0.0.1:8000/v1
-#     api_key: file:secrets/model-key
-#     models: {my-model: {context_window: 32768}}"""
-_PROFILE = """\
-# How keelctl reaches this host's keeld. Paths start at this file.
-url: http://127.0.0.1:13740
-password_file: secrets/password
-admin_key_file: secrets/admin-key
-control_url: https://{control}
-ca_file: pki/ca.crt
-cert_file: pki/clients/admin.crt
-key_file: pki/clients/admin.key
-"""
 
 
 def _secret(context: click.Context, option: click.Parameter, source: str | None) -> str | None:
@@ -176,7 +102,7 @@ def _address(context: click.Context, option: click.Parameter, text: str) -> Addr
 )
 @click.option(
     "--provider",
-    type=click.Choice(list(_TYPES)),
+    type=click.Choice(list(TYPES)),
     help="The API that serves --model.  [default: anthropic for a hosted claude-*, else openai]",
 )
 def init(
@@ -195,7 +121,7 @@ def init(
     """Write a production configuration, its secrets and certificates, and a keelctl profile."""
     if not database_url and (peers or ring_address != LOOPBACK):
         raise click.UsageError("the nodes of a ring share one database; give --database-url")
-    providers = _providers(model, model_url, bool(model_key), provider)
+    providers = documents.providers(model, model_url, bool(model_key), provider)
     account = _account(user)
     values = {
         "password": secrets.token_hex(24),
@@ -244,41 +170,18 @@ def _write(
     for secret, value in values.items():
         if value:
             write_private(folder / "secrets" / secret, os.fsencode(value) + b"\n")
-    fields = {
-        "address": json.dumps(address),
-        "peers": json.dumps(peers),
-        "cert_file": node.cert_file.relative_to(folder),
-        "key_file": node.key_file.relative_to(folder),
-    }
-    database = _DATABASE.format(**fields) if values["database-url"] else _PRIVATE_DATABASE
-    config = _CONFIG.format(database=database, providers=providers, **fields)
+    files = Pair(node.cert_file.relative_to(folder), node.key_file.relative_to(folder))
+    config = documents.config(
+        address, peers, files, providers, has_database=bool(values["database-url"])
+    )
     (folder / "keeld.yaml").write_bytes(os.fsencode(config))
-    (folder / "keelctl.yaml").write_text(_PROFILE.format(control=address.with_port(9902)))
+    (folder / "keelctl.yaml").write_text(documents.profile(address))
     try:
         load(folder / "keeld.yaml")
     except ConfigError as error:
         source = _SOURCES.get(error.key.partition("[")[0], error.key)
         raise BadConfiguration(f"{source}: {error.problem}") from None
     return [file.relative_to(folder) for file in (node.key_file, *(folder / "secrets").iterdir())]
-
-
-def _providers(model: str | None, url: str | None, has_key: bool, vendor: str | None) -> str:
-    if not model:
-        if url or has_key or vendor:
-            raise click.UsageError("name the model too, with --model")
-        return _NO_PROVIDER
-    if not url and not has_key:
-        raise click.UsageError("give --model-key for a hosted model, or --model-url for your own")
-    vendor = vendor or ("anthropic" if model.startswith("claude") and not url else "openai")
-    lines = ["providers:", "  main:", f"    type: {_TYPES[vendor]}"]
-    if url:
-        lines.append(f"    base_url: {json.dumps(url, ensure_ascii=False)}")
-    if has_key:
-        lines.append("    api_key: file:secrets/model-key")
-    quoted = json.dumps(model, ensure_ascii=False)
-    lines += ["    models:", f"      {quoted}: {{}}  # such as {{context_window: 32768}}", ""]
-    lines += ["agents:", "  default:", "    provider: main", f"    model: {quoted}"]
-    return "\n".join([*lines, "    # system_prompt: You answer briefly."])
 
 
 def _account(user: str | None) -> pwd.struct_passwd | None:
