@@ -34,7 +34,7 @@ def control_app(control: Control, extra_routes: Iterable[Mount[Any]] = ()) -> Qu
 
     async def serve(route: Route[Any, Access | Probe], request: Request) -> Response:
         async def invoke(details: Details) -> Response:
-            context = contexts[route](Call(control, request, origin, details))
+            context = contexts[route](Call(control, origin, details))
             try:
                 return await route.invoke(context, request)
             except Denied as denial:  # the body asks for more than the route as such

@@ -9,7 +9,7 @@ from keeld.control.access import Access, Probe
 from keeld.control.generations import Generations
 from keeld.metrics import Metrics
 from keeld.net.certificates import Certificates
-from keeld.net.routing import Request, Routes
+from keeld.net.routing import Routes
 from keeld.runs.drain import Drain
 from keeld.service.lifecycle import Lifecycle
 from keeld.store.store import Store
@@ -31,7 +31,6 @@ class Control:
 @dataclass(frozen=True)
 class Call:
     control: Control
-    request: Request
     origin: Origin
     details: Details  # for the audit event that the call ends with
 
