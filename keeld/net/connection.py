@@ -9,7 +9,7 @@ import contextlib
 import math
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any, Literal, cast
 from urllib.parse import unquote, urlsplit
 
 import h11
@@ -34,6 +34,7 @@ _CONFIG = Config()
 _CONFIG.errorlog = None  # or Hypercorn installs log handlers of its own
 _CONFIG.include_server_header = False
 
+Awaited = Literal["body", "room"] | None  # from the client, in the midst of a request
 _AppSend = Callable[[Any], Awaitable[None]]
 
 
@@ -125,8 +126,9 @@ def _is_url(target: bytes) -> bool:
 class Connection:
     """Serves requests from `stream` until either side has had enough. The caller closes it.
 
-    `on_busy` is told when a request begins and ends. Once `closing` is set, replies carry
-    `Connection: close`. Handlers find `state` in their scope.
+    `on_busy` is told when a request begins and ends, and `on_waiting` what it waits for in
+    between. Once `closing` is set, replies carry `Connection: close`. Handlers find `state` in
+    their scope.
     """
 
     def __init__(
@@ -137,6 +139,7 @@ class Connection:
         limits: Limits,
         closing: trio.Event,
         on_busy: Callable[[bool], None],
+        on_waiting: Callable[[Awaited], None],
     ) -> None:
         secure = isinstance(stream, trio.SSLStream)
         transport = stream.transport_stream if isinstance(stream, trio.SSLStream) else stream
@@ -145,6 +148,7 @@ class Connection:
         self._limits = limits
         self._closing = closing
         self._on_busy = on_busy
+        self._on_waiting = on_waiting
         self._protocol = _Protocol(
             app=cast(Any, app),
             config=_CONFIG,
@@ -305,8 +309,12 @@ class Connection:
             await self._flush()
         while not self._body and not self._request_ended():
             began = trio.current_time()
-            with trio.move_on_after(max(0, self._patience)) as waiting:
-                await self._changed.park()
+            self._on_waiting("body")
+            try:
+                with trio.move_on_after(max(0, self._patience)) as waiting:
+                    await self._changed.park()
+            finally:
+                self._on_waiting(None)
             if waiting.cancelled_caught:
                 raise TooSlow("the request body arrived too slowly; send it again")
             earned = len(self._body) / self._limits.body_rate - (trio.current_time() - began)
@@ -330,12 +338,14 @@ class Connection:
         try:
             with trio.move_on_after(self._limits.write) as writing:
                 while data:
+                    self._on_waiting("room")
                     await self._stream.send_all(data[:CHUNK])
                     if data := data[CHUNK:]:
                         writing.relative_deadline = self._limits.write
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             pass
         finally:
+            self._on_waiting(None)
             self._writing.release()
             if data:  # nothing can follow half a message
                 self._scope.cancel()

@@ -2,8 +2,11 @@
 
 import errno
 import logging
+import resource
+import select
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,11 +15,12 @@ from hypercorn.typing import ASGIFramework
 
 from keeld.metrics import counter, gauge
 from keeld.net import handshake
-from keeld.net.connection import Connection
+from keeld.net.connection import Awaited, Connection
 from keeld.net.limits import Limits
 
 ACCEPT_BATCH = 64  # for each turn of the scheduler, since turns are long on a busy node
 EXHAUSTED_PAUSE = 0.05
+RESERVED_FILES = 2048  # for the other listeners, the database, models and tools
 
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 _BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
@@ -31,8 +35,8 @@ class ListenerStatistics:
     active_requests: int = gauge("Requests and streams in progress")
     accepted: int = counter("Connections accepted")
     requests: int = counter("Requests begun")
-    refused: int = counter("Connections refused at the limit, with no idle one to evict")
-    evicted: int = counter("Idle connections closed to make room")
+    refused: int = counter("Connections refused at the limit, with none to evict")
+    evicted: int = counter("Idle or slow connections closed to make room")
     refused_handshakes: int = counter("TLS handshakes refused")
     failures: int = counter("Connections lost to a bug in keeld")
 
@@ -64,7 +68,10 @@ class Listener:
         self._limits = limits
         # A connection is known by the scope that ends it.
         self._open: set[trio.CancelScope] = set()
-        self._idle: dict[trio.CancelScope, None] = {}  # without a request, longest first
+        self._busy: set[trio.CancelScope] = set()  # with a request
+        # Those that wait for their client, be it for a request, a body or room to write. The one
+        # that has waited longest is first, and makes room for a newcomer. A writer has its socket.
+        self._waiting: dict[trio.CancelScope, trio.socket.SocketType | None] = {}
         self._accepting = trio.CancelScope()
         self._serving = trio.CancelScope()
         self._closing = trio.Event()
@@ -76,7 +83,7 @@ class Listener:
     def statistics(self) -> ListenerStatistics:
         return ListenerStatistics(
             connections=len(self._open),
-            active_requests=len(self._open) - len(self._idle),
+            active_requests=len(self._busy),
             accepted=self._accepted,
             requests=self._requests,
             refused=self._refused,
@@ -140,21 +147,23 @@ class Listener:
         await trio.sleep(0 if self._evict() else EXHAUSTED_PAUSE)
 
     def _admit(self, nursery: trio.Nursery, sock: socket.socket, host: str) -> None:
-        if len(self._open) >= self._max_connections() and not self._evict():
+        if len(self._open) >= min(self._max_connections(), _share_of_files()) and not self._evict():
             self._refused += 1
             sock.close()
             return
         scope = trio.CancelScope()
         self._accepted += 1
         self._open.add(scope)
-        self._idle[scope] = None
+        self._waiting[scope] = None
         peer = host.removeprefix("::ffff:") if "." in host else host
         nursery.start_soon(self._run, scope, trio.socket.from_stdlib_socket(sock), peer)
 
     def _evict(self) -> bool:
-        if not self._idle:
+        if not self._waiting:
             return False
-        scope = next(iter(self._idle))
+        scope, writer = next(iter(self._waiting.items()))
+        if writer and _has_room(writer):
+            return False  # it waits only for its turn, and the others have waited less
         scope.cancel()
         self._forget(scope)
         self._evicted += 1
@@ -162,15 +171,26 @@ class Listener:
 
     def _forget(self, scope: trio.CancelScope) -> None:
         self._open.discard(scope)
-        self._idle.pop(scope, None)
+        self._busy.discard(scope)
+        self._waiting.pop(scope, None)
 
     async def _run(self, scope: trio.CancelScope, sock: trio.socket.SocketType, peer: str) -> None:
         def on_busy(busy: bool) -> None:
+            if scope not in self._open:  # evicted
+                return
             if busy:
                 self._requests += 1
-                self._idle.pop(scope, None)
-            elif scope in self._open:
-                self._idle[scope] = None
+                self._busy.add(scope)
+                self._waiting.pop(scope, None)
+            else:
+                self._busy.discard(scope)
+                self._waiting[scope] = None
+
+        def on_waiting(awaited: Awaited) -> None:
+            if scope in self._busy:
+                self._waiting.pop(scope, None)
+                if awaited:
+                    self._waiting[scope] = sock if awaited == "room" else None
 
         try:
             with sock, scope:
@@ -186,7 +206,7 @@ class Listener:
                     certificate = stream.getpeercert(binary_form=True)
                 state: dict[str, object] = {"peer": peer, "certificate": certificate}
                 await Connection(
-                    stream, self._app, state, self._limits, self._closing, on_busy
+                    stream, self._app, state, self._limits, self._closing, on_busy, on_waiting
                 ).serve()
         except Exception:
             self._failures += 1
@@ -203,3 +223,17 @@ class Listener:
                 self._on_refused_handshake(peer, str(refusal))
             await refusal.tell(stream.transport_stream)
             return False
+
+
+def _share_of_files() -> int:
+    """How many of the process's descriptors one listener may take."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if files < 0 else max(files - RESERVED_FILES, files // 2)
+
+
+def _has_room(sock: trio.socket.SocketType) -> bool:
+    if sock.fileno() < 0:
+        return False
+    poll = select.poll()
+    poll.register(sock, select.POLLOUT)
+    return [events for _, events in poll.poll(0)] == [select.POLLOUT]

@@ -55,6 +55,8 @@ class Site:
                     await send(b"")
                     while kind == "flood":
                         await send(bytes(MIB))
+                    while kind == "chatter":
+                        await send(b"a")
                     if kind == "pair":
                         async with trio.open_nursery() as nursery:
                             nursery.start_soon(send, b"a" * MIB)
@@ -304,6 +306,32 @@ async def test_at_the_limit_with_nobody_idle_the_newcomer_is_refused(site):
         await open_stream(server)
         assert await (await server.connect()).is_closed()
         assert (site.running, server.statistics().refused) == (1, 1)
+
+
+async def test_at_the_limit_a_slow_body_makes_room(site):
+    async with serving(site.routes, max_connections=lambda: 1) as server:
+        slow = await server.connect()
+        await slow.send(message("POST", "/echo", b"hi", ["Expect: 100-continue"])[:-2])
+        assert (await slow.head()).status == 100
+        await trio.testing.wait_all_tasks_blocked()
+        assert (await server.ask("GET", "/say/new")).status == 200
+        assert await slow.is_closed()
+
+
+async def test_at_the_limit_a_client_that_stopped_reading_makes_room(site):
+    async with serving(site.routes, max_connections=lambda: 1) as server:
+        await open_stream(server, "flood")
+        await trio.testing.wait_all_tasks_blocked(SHORT)
+        assert (await server.ask("GET", "/say/new")).status == 200
+        await until(lambda: site.running == 0)
+
+
+async def test_at_the_limit_a_client_that_keeps_up_is_not_cut_in_the_midst_of_a_write(site):
+    async with serving(site.routes, max_connections=lambda: 1) as server:
+        await open_stream(server, "chatter")
+        for _ in range(5):
+            assert await (await server.connect()).is_closed()
+        assert (site.running, server.statistics().refused) == (1, 5)
 
 
 async def test_without_file_descriptors_an_idle_connection_makes_room(server, caplog):
