@@ -33,7 +33,7 @@ class AgentOverrides(Body, frozen=True):
 class Allowance(Body, frozen=True):
     """Name patterns, with `*` as a wildcard. Left out, everything is allowed."""
 
-    allow: tuple[Key, ...] | None = None
+    allow: Annotated[tuple[Key, ...], Meta(max_length=256)] | None = None
 
 
 class CompactionRule(Body, frozen=True):

@@ -260,6 +260,13 @@ async def test_an_error_message_is_short_storable_and_free_of_the_key(call, mode
     assert "sk-" not in str(noisy)
 
 
+async def test_only_the_beginning_of_a_long_refusal_is_read(call):
+    error = await call.failure(Fail(500, "sorry " * 200_000 + "prompt is too long"))
+    assert "sorry" in str(error)
+    assert (error.transient, error.too_long) == (True, False)
+    assert (await call(Say("next"))).content == (Text("next"),)
+
+
 async def test_a_refused_connection_is_transient_and_names_the_url(call):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

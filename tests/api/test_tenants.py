@@ -125,6 +125,15 @@ def test_a_bad_document_is_not_stored(node, tenant, agent, status, cause):
     assert ok(node.get(f"{tenant}/config", headers=ADMIN))["config"] == {}
 
 
+@pytest.mark.parametrize("key", ["agents", "tools"])
+def test_a_document_lists_a_bounded_number_of_patterns(node, tenant, key):
+    def put(count):
+        return node.put(f"{tenant}/config", json={key: {"allow": ["*"] * count}}, headers=ADMIN)
+
+    ok(put(256))
+    assert f"256 - at `$.{key}.allow`" in ok(put(257), 400)["error"]
+
+
 def test_usage_is_grouped_paged_and_totalled(node, tenant):
     def usage(**query):
         return ok(node.get(f"{tenant}/usage", params=query, headers=ADMIN))

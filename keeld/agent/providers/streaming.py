@@ -6,7 +6,7 @@ its typed layer costs CPU for every message and token, and trusts servers to fit
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from importlib import import_module
 from typing import ClassVar
 
@@ -29,6 +29,7 @@ for _module in ("anyio._backends._trio", "httpcore2._backends.trio", "encodings.
 NO_KEY = "none"
 USER_AGENT = "keeld"
 
+_MAX_REFUSAL_BYTES = 64 << 10
 _CONNECT_TIMEOUT = 10.0
 _LINGER = 2.0  # from the finish reason to the usage and the end of the response
 # The pool polls every idle connection twice a call.
@@ -51,7 +52,9 @@ class StreamingClient(ABC):
         except httpx2.InvalidURL as error:
             raise ProviderError(f"base_url {base_url}: {error}", transient=False) from None
         self.timeout = httpx2.Timeout(None, connect=_CONNECT_TIMEOUT)
-        self.http = httpx2.AsyncClient(limits=_LIMITS, timeout=self.timeout)
+        self.http = httpx2.AsyncClient(
+            limits=_LIMITS, timeout=self.timeout, event_hooks={"response": [_cut_refusal]}
+        )
 
     @abstractmethod
     def render(self, prompt: Prompt) -> Json: ...
@@ -120,6 +123,30 @@ class StreamingClient(ABC):
         finally:
             if failure:
                 raise failure
+
+
+async def _cut_refusal(response: httpx2.Response) -> None:
+    """The SDK reads the whole body of a failure, however long it is."""
+    if not response.is_success:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _Beginning(response.stream)
+
+
+class _Beginning(httpx2.AsyncByteStream):
+    def __init__(self, body: httpx2.AsyncByteStream) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        kept = bytearray()
+        with trio.CancelScope() as reading:  # only a cancellation unwinds the generators beneath
+            async for chunk in self._body:
+                kept += chunk
+                if len(kept) > _MAX_REFUSAL_BYTES:
+                    reading.cancel()
+        yield bytes(kept[:_MAX_REFUSAL_BYTES])
+
+    async def aclose(self) -> None:
+        await self._body.aclose()
 
 
 def _feed(draft: Draft, event: httpx2.ServerSentEvent) -> None:
