@@ -15,6 +15,10 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+# pytest tests/fuzz --hypothesis-profile=long: other examples each time, and many more.
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=1000, print_blob=True
+)
 settings.load_profile("seeded")
 
 
