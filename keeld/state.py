@@ -91,7 +91,7 @@ def read_versioned(file: Path, kind: type[V], newest: int, *, if_newer: str, if_
                 f"Upgrade keeld, or {if_newer}."
             )
         return msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise StartupError(
             f"{file} is damaged: {error}. Restore it from a backup, or {if_damaged}."
         ) from error

@@ -42,7 +42,7 @@ def read() -> Pointer | None:
     """None unless there is one that this release understands. Each `keeld dev` writes it anew."""
     try:
         pointer = msgspec.json.decode(path().read_bytes(), type=Pointer)
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     return pointer if pointer.format == FORMAT and pointer.urls else None
 

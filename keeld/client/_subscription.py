@@ -73,7 +73,7 @@ class Subscription:
                 return None
             # A frame with no id of its own repeats the last one: it is not part of the log.
             seq = int(frame.id or 0)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise BadReply(f"{self._failover.url} sent a malformed frame: {error}") from None
         if seq <= self._seq:
             return None

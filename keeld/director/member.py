@@ -28,4 +28,6 @@ def split(addr: str) -> tuple[str, int]:
 def ring_order(addr: str) -> tuple[int, int, int]:
     host, port = split(addr)
     ip = ip_address(host)
+    if not 0 <= port <= 65535:
+        raise ValueError(f"{port} is not a port")
     return ip.version, int(ip), port

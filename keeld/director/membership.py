@@ -11,6 +11,7 @@ from keeld.director.messages import PeerFault, Standing, State
 MAX_ENTRIES = 1024
 # A removal raises the incarnation by more than refutations that cross it on the way can.
 REMOVAL_LEAP = 1_000_000
+MAX_LEAD = 2**48  # no clock is so far ahead, and a refutation needs room above the claim
 # When a partition heals, each side brings old tombstones of the other. Those they accuse stay
 # members for as long as a refutation may take, so that healing does not empty the ring.
 OLD_NEWS = 1.0
@@ -74,6 +75,8 @@ class Membership:
             places = [ring_order(standing.member.addr) for standing in standings]
         except ValueError as error:
             raise PeerFault("a member's address is not a numeric ip:port") from error
+        if any(each.member.incarnation > self.me.incarnation + MAX_LEAD for each in standings):
+            raise PeerFault("a member's incarnation is impossibly high")
         changed = False
         for standing in standings:  # first, since it decides whether the others matter
             if standing.member.addr == self.me.addr:

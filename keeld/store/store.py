@@ -168,36 +168,42 @@ class Store:
 
     def _hear(self, news: str) -> None:
         """See `news.py` for the items. One that a later release added is passed over."""
-        claimant = self.commits.claimant
         for item in news.split():
-            subject, _, detail = item[1:].partition(":")
-            match item[0]:
-                case "e":
-                    self.feed.advance(int(subject), int(detail))
-                case "w" if claimant and detail in ("", str(self.me.key)):
-                    claimant.offer(int(subject) if detail else None)
-                case "c" if claimant:
-                    claimant.interrupt(int(subject), int(detail))
-                case "p":
-                    self.feed.note_parked(int(subject))
-                case "t":
-                    self.tenants.forget(UUID(subject))
-                case "k":
-                    self.keys.note_revoked(UUID(subject))
-                case "x":
-                    self.sessions.forget(int(subject))
-                    self.feed.advance(int(subject), None)
-                    self.erasure.stirred.set()
-                    if claimant:
-                        claimant.forget(int(subject))
-                case "h":
-                    self.outbox.stirred.set()
-                case "a":
-                    self.external.on_news(int(subject))
-                case "*":
-                    self._poll_now.set()
-                    if claimant:
-                        claimant.offer(None)
+            try:
+                self._hear_item(item)
+            except ValueError:
+                log.debug("passed over unreadable news", extra={"item": item[:80]})
+
+    def _hear_item(self, item: str) -> None:
+        claimant = self.commits.claimant
+        subject, _, detail = item[1:].partition(":")
+        match item[0]:
+            case "e":
+                self.feed.advance(int(subject), int(detail))
+            case "w" if claimant and detail in ("", str(self.me.key)):
+                claimant.offer(int(subject) if detail else None)
+            case "c" if claimant:
+                claimant.interrupt(int(subject), int(detail))
+            case "p":
+                self.feed.note_parked(int(subject))
+            case "t":
+                self.tenants.forget(UUID(subject))
+            case "k":
+                self.keys.note_revoked(UUID(subject))
+            case "x":
+                self.sessions.forget(int(subject))
+                self.feed.advance(int(subject), None)
+                self.erasure.stirred.set()
+                if claimant:
+                    claimant.forget(int(subject))
+            case "h":
+                self.outbox.stirred.set()
+            case "a":
+                self.external.on_news(int(subject))
+            case "*":
+                self._poll_now.set()
+                if claimant:
+                    claimant.offer(None)
 
     @property
     def settled(self) -> bool:

@@ -71,7 +71,7 @@ def token_delay(bench: Bench) -> Iterator[Figure]:
         await asyncio.sleep(random.random())
         await caller.say("what time is it?")
         while b"event: run.finished" not in (frame := await caller.next_frame()):
-            if b"event: assistant.delta" in frame:
+            if b"assistant.delta" in frame:
                 tokens = json.loads(frame.partition(b"data: ")[2])["delta"].split()
                 delays.extend(1000 * (time.monotonic() - float(sent)) for sent in tokens)
 

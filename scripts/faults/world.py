@@ -109,9 +109,14 @@ class World:
         [[source]] = sql(
             self.database, "SELECT pg_get_functiondef(oid) FROM pg_proc WHERE proname = 'op_write'"
         )
-        refusal = """RETURN '{"status": "fenced"}';"""
-        assert refusal in source
-        sql(self.database, source.replace(refusal, "NULL;"))
+        for old, new in {
+            """RETURN '{"status": "fenced"}';""": "NULL;",
+            # Left as it is, this would take most stale writes for repeats of the next owner's.
+            "step <= s.step": "step <= s.step AND s.epoch = (op->'epoch')::bigint",
+        }.items():
+            assert old in source
+            source = source.replace(old, new)
+        sql(self.database, source)
 
     def tool_processes(self) -> list[psutil.Process]:
         """The MCP servers of this world's nodes, and whatever those have started."""
