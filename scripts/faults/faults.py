@@ -77,10 +77,17 @@ def cut_database(world: World, node: Node, seconds: float) -> None:
 
 
 def stall_database(world: World, node: Node, seconds: float) -> None:
-    """What the node had sent reaches PostgreSQL late, perhaps after its leases have moved on."""
     proxy = world.to_database[node.name]
     proxy.stall(new=True)
     time.sleep(seconds)
+    proxy.heal()
+
+
+def delay_write(world: World, node: Node, seconds: float) -> None:
+    """The path stalls on an attempt's write, which arrives after its lease has ended."""
+    proxy = world.to_database[node.name]
+    if proxy.stall_from(b'"op":"write"').wait(LONGEST):
+        time.sleep(LEASE_MS / 1000 + seconds / 2)
     proxy.heal()
 
 
@@ -111,7 +118,8 @@ _KINDS: list[tuple[Callable[[World, Node, float], None], str, int]] = [
     (activate, "process {}", 2),
     (partition, "ring", 2),
     (cut_database, "path {}", 2),
-    (stall_database, "path {}", 3),
+    (stall_database, "path {}", 2),
+    (delay_write, "path {}", 2),
     (crash_database, "database", 1),
 ]
 KINDS = {strike.__name__: (strike, target) for strike, target, _ in _KINDS}

@@ -14,10 +14,11 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._links = []
         self._refusing = False
         self._trap = None  # a connection stalls as soon as its client has sent this
+        self._tripwire = None
 
     def __enter__(self):
         self._acceptor.start()
@@ -42,6 +43,11 @@ class Proxy:
                 link.flowing.clear()
             return len(links)
 
+    def stall_from(self, marker):
+        """Stall all connections from the next data with these bytes. Returns an event for that."""
+        self._tripwire = marker, (tripped := threading.Event())
+        return tripped
+
     def cut(self):
         """Close the open connections."""
         with self._lock:
@@ -56,7 +62,7 @@ class Proxy:
     def heal(self):
         """Admit new connections, and let stalled ones go on from where they stopped."""
         with self._lock:
-            self._refusing, self._trap = False, None
+            self._refusing, self._trap, self._tripwire = False, None, None
             for link in self._links:
                 link.flowing.set()
 
@@ -97,6 +103,9 @@ class Proxy:
             while data := source.recv(65536):
                 if source is link.client:
                     with self._lock:
+                        if self._tripwire and self._tripwire[0] in data:
+                            self.stall(new=True)
+                            self._tripwire[1].set()
                         link.sent += data
                         del link.sent[REMEMBERED:-REMEMBERED]
                         if self._trap is not None and self._trap in link.sent and not link.ended:
