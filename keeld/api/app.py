@@ -106,6 +106,7 @@ def sessions_app(node: Node) -> QuartTrio:
         match route.access:
             case Access.TENANT:
                 caller = await node.auth.tenant(request)
+                node.store.admit()
             case Access.OWNER:
                 caller = await node.auth.admin_or_tenant(request)
         respond = partial(route.invoke, Call(node, request, caller), request)

@@ -45,7 +45,7 @@ class _Exchange(TrioASGIHTTPConnection):
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         self._began = time.perf_counter()
         self._send = send
-        self._request = Request(self._create_request_from_scope(send), receive)
+        self._request = Request(self.scope, receive)
         try:
             response = await self.app.serve(self._match(), self._request)
             if isinstance(response, Stream):

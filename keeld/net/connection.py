@@ -7,6 +7,7 @@ as long as the connection lives, and so notices a disconnect; each request gets 
 
 import contextlib
 import math
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, cast
@@ -274,8 +275,13 @@ class Connection:
                 if unread or self._closing.is_set():
                     message["headers"].append((b"connection", b"close"))
                 await app_send(message)  # the head waits for the first of the body
+                return
+            if message.get("more_body") and message["body"] and scope["method"] != "HEAD":
+                # Tokens and heartbeats come this way, so it goes straight to h11.
+                self._output.append(self._parser.send(h11.Data(message["body"])))
             else:
                 await app_send(message)
+            if not self._write_at_once():
                 await self._flush()
 
         await app(scope, self._receive, send)
@@ -330,7 +336,7 @@ class Connection:
     async def _flush(self) -> None:
         """Write what is queued. If that fails, the connection ends and the caller is cancelled."""
         try:
-            self._writing.acquire_nowait()  # spares the usual case a turn of the scheduler
+            self._writing.acquire_nowait()  # spares a turn of the scheduler
         except trio.WouldBlock:
             await self._writing.acquire()
         data = memoryview(b"".join(self._output))
@@ -352,3 +358,13 @@ class Connection:
         if data:
             await trio.lowlevel.checkpoint()
             raise trio.BrokenResourceError("the client is gone")  # the caller is shielded
+
+    def _write_at_once(self) -> bool:
+        """Most writes fit in the socket, and need no deadline and no turn of the scheduler."""
+        if isinstance(self._stream, trio.SSLStream) or self._writing.locked():
+            return False
+        data = b"".join(self._output)
+        with contextlib.suppress(OSError):  # the slow way meets it again
+            data = data[os.write(self._socket.fileno(), data) :]
+        self._output = [data] if data else []
+        return not data

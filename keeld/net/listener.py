@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
-from hypercorn.typing import ASGIFramework
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
+from quart_trio import QuartTrio
 
 from keeld.metrics import counter, gauge
 from keeld.net import handshake
@@ -19,6 +20,7 @@ from keeld.net.connection import Awaited, Connection
 from keeld.net.limits import Limits
 
 ACCEPT_BATCH = 64  # for each turn of the scheduler, since turns are long on a busy node
+REQUEST_BATCH = 16  # likewise, so that they do not get longer still
 EXHAUSTED_PAUSE = 0.05
 RESERVED_FILES = 2048  # for the other listeners, the database, models and tools
 
@@ -52,7 +54,7 @@ class Listener:
         self,
         name: str,
         sock: socket.socket,
-        app: ASGIFramework,
+        app: QuartTrio,
         *,
         tls: Callable[[], ssl.SSLContext] | None = None,
         max_connections: Callable[[], int],
@@ -72,6 +74,7 @@ class Listener:
         # Those that wait for their client, be it for a request, a body or room to write. The one
         # that has waited longest is first, and makes room for a newcomer. A writer has its socket.
         self._waiting: dict[trio.CancelScope, trio.socket.SocketType | None] = {}
+        self._turnstile = trio.Semaphore(REQUEST_BATCH)
         self._accepting = trio.CancelScope()
         self._serving = trio.CancelScope()
         self._closing = trio.Event()
@@ -206,13 +209,22 @@ class Listener:
                     certificate = stream.getpeercert(binary_form=True)
                 state: dict[str, object] = {"peer": peer, "certificate": certificate}
                 await Connection(
-                    stream, self._app, state, self._limits, self._closing, on_busy, on_waiting
+                    stream, self._in_turn, state, self._limits, self._closing, on_busy, on_waiting
                 ).serve()
         except Exception:
             self._failures += 1
             logger.exception("connection failed", extra={"listener": self.name, "peer": peer})
         finally:
             self._forget(scope)
+
+    async def _in_turn(
+        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        """A flood of requests waits here, and not in the run queue that renewals and heartbeats
+        share with it. A place is held for one turn of the scheduler."""
+        await self._turnstile.acquire()
+        self._turnstile.release()
+        await self._app(scope, receive, send)
 
     async def _shake_hands(self, stream: trio.SSLStream[trio.SocketStream], peer: str) -> bool:
         try:

@@ -5,8 +5,10 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
-import quart
+from hypercorn.typing import HTTPScope
+from werkzeug.http import parse_cookie
 
 from keeld.errors import TooLarge
 
@@ -24,24 +26,25 @@ def request_id(offered: str | None = None) -> str:
 
 
 class Request:
-    """Quart's request, with a body that stays in the socket until the handler asks for it."""
+    """Its body stays in the socket until the handler asks for it."""
 
-    def __init__(self, head: quart.Request, receive: Callable[[], Awaitable[Any]]) -> None:
-        self._head = head
+    def __init__(self, scope: HTTPScope, receive: Callable[[], Awaitable[Any]]) -> None:
+        self._headers = dict(reversed([*scope["headers"]]))  # so the first of a name counts
         self._receive = receive
         self._more_body = True
-        state = head.scope["state"]
-        self.method = head.method
-        self.path = head.path
-        self.query_string = head.query_string
-        self.secure = head.scheme == "https"
+        state, path = scope["state"], scope["path"]
+        self.method = scope["method"]
+        self.path = path if path.startswith("/") else urlsplit(path).path
+        self.query_string = scope["query_string"]
+        self.secure = scope["scheme"] == "https"
         self.peer: str = state["peer"]
         self.certificate: bytes | None = state["certificate"]  # verified, as DER
         self.request_id = request_id(self.header("x-request-id"))
         self.segments: Mapping[str, str] = {}  # the path's parameters, still percent-encoded
 
     def header(self, name: str) -> str | None:
-        return self._head.headers.get(name)
+        value = self._headers.get(name.lower().encode())
+        return None if value is None else value.decode("latin-1")
 
     def bearer_token(self) -> str | None:
         scheme, _, token = (self.header("authorization") or "").partition(" ")
@@ -50,11 +53,11 @@ class Request:
         return token.encode("latin-1").decode(errors="replace").strip()
 
     def cookie(self, name: str) -> str | None:
-        return self._head.cookies.get(name)
+        return parse_cookie(self.header("cookie") or "").get(name)
 
     def check_length(self, limit: int) -> None:
         """Refuse a body that is announced as larger than `limit`, before any of it is read."""
-        if (self._head.content_length or 0) > limit:
+        if int(self.header("content-length") or 0) > limit:
             raise _too_large(limit)
 
     async def receive(self) -> bytes:

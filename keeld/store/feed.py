@@ -4,8 +4,8 @@ Events committed here arrive from memory. Anything else is only word that a log 
 subscriber reads the rest itself. So a subscriber that falls behind can always drop its queue.
 """
 
-from collections import deque
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -41,6 +41,7 @@ class Subscription:
         self.head = after  # the last event known to exist
         self.closed = False
         self.may_be_parked = False
+        self.is_silent = False  # for so long that a heartbeat is due
         self._gone = False
         self._replied = 0  # pieces from before this event are out of date
         self._events: deque[Event] = deque()
@@ -60,7 +61,7 @@ class Subscription:
             self._wake.set()
 
     async def wait(self) -> None:
-        """Until `take` may have something, or the run has parked, or the subscription is closed."""
+        """Until `take` may have something, the run parks, a heartbeat is due, or it is closed."""
         await self._wake.wait()
 
     async def take(self) -> list[Event | Partial]:
@@ -137,6 +138,10 @@ class Subscription:
         self.may_be_parked = True
         self._wake.set()
 
+    def note_silence(self) -> None:
+        self.is_silent = True
+        self._wake.set()
+
     def close(self) -> None:
         """Ask the reader to finish what there is and come back later."""
         self.closed = True
@@ -159,6 +164,7 @@ class Feed:
     def __init__(self, logs: Logs) -> None:
         self._logs = logs
         self._subscribers: dict[int, list[Subscription]] = {}
+        self._sent_at = OrderedDict[Subscription, float]()  # the longest silence first
         self.count = 0
         self.relay: Relay | None = None
 
@@ -183,6 +189,7 @@ class Feed:
             yield subscription
         finally:
             self.count -= 1
+            self._sent_at.pop(subscription, None)
             group.remove(subscription)
             if partials and self.relay and not any(each.partials for each in group):
                 self.relay.unwatch(session.sid)
@@ -211,6 +218,19 @@ class Feed:
         for subscription in self._subscribers.get(sid, ()):
             if not subscription.is_stream:
                 subscription.note_parked()
+
+    def note_sent(self, stream: Subscription) -> None:
+        stream.is_silent = False
+        self._sent_at[stream] = trio.current_time()
+        self._sent_at.move_to_end(stream)
+
+    async def time_silences(self, heartbeat: Callable[[], float]) -> None:
+        """Wake each stream when its heartbeat is due. A deadline on each wait would cost more."""
+        while True:
+            await trio.sleep(min(heartbeat() / 4, 0.25))
+            long_ago = trio.current_time() - heartbeat()
+            while self._sent_at and next(iter(self._sent_at.values())) <= long_ago:
+                self._sent_at.popitem(last=False)[0].note_silence()
 
     async def poll(self) -> None:
         """Ask the database about every watched log, in case word of an event was lost."""

@@ -86,6 +86,10 @@ class Pool:
         self._idle: list[Connection] = []
         self._busy: dict[_Unit, asyncio.Task[Any]] = {}
 
+    @property
+    def waiting(self) -> int:
+        return self._slots.statistics().tasks_waiting
+
     async def fetch(self, sql: str, *args: object, timeout: float | None = None) -> list[Row]:
         return await self.run(lambda connection: connection.fetch(sql, *args), timeout)
 

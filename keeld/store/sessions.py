@@ -14,9 +14,10 @@ from keeld.events import UserMessage
 from keeld.store import cursors
 from keeld.store.commits import Commits, Outcome
 from keeld.store.logs import Logs
+from keeld.store.lookups import Lookups
 from keeld.store.model import NoSuchSession, Session
 from keeld.store.pool import Pool, Row
-from keeld.store.statements import SQL, filtered
+from keeld.store.statements import filtered
 from keeld.wire.sessions import (
     Instant,
     LoadoutView,
@@ -54,10 +55,11 @@ class Receipt:
 
 
 class Sessions:
-    def __init__(self, pool: Pool, commits: Commits, logs: Logs) -> None:
+    def __init__(self, pool: Pool, commits: Commits, logs: Logs, lookups: Lookups) -> None:
         self._pool = pool
         self._commits = commits
         self._logs = logs
+        self._lookups = lookups
         self._by_id = LRUCache[tuple[UUID, UUID], Session](20_000)
         self._by_sid = LRUCache[int, Session](20_000)
 
@@ -108,8 +110,8 @@ class Sessions:
             self._by_id.pop((session.tenant, session.id), None)
 
     async def _row(self, query: str, *key: object) -> Row:
-        if rows := await self._pool.fetch(SQL[query], *key):
-            return rows[0]
+        if row := await self._lookups.row(query, *key):
+            return row
         raise NoSuchSession
 
     async def submit(

@@ -12,7 +12,7 @@ import asyncpg
 import trio
 
 from keeld.config.live import Live
-from keeld.errors import StartupError, Unavailable, surviving
+from keeld.errors import Busy, StartupError, Unavailable, surviving
 from keeld.metrics import counter, gauge
 from keeld.store import schema
 from keeld.store.commits import Commits
@@ -26,6 +26,7 @@ from keeld.store.keys import Keys
 from keeld.store.leases import Leases
 from keeld.store.lines import Lines
 from keeld.store.logs import Logs
+from keeld.store.lookups import Lookups
 from keeld.store.model import Identity
 from keeld.store.news import MAX_RECONNECT_DELAY, News
 from keeld.store.outbox import Outbox, subscriptions
@@ -43,6 +44,7 @@ T = TypeVar("T")
 STARTUP_PATIENCE = 5.0  # how long requests wait for a store that has only just started
 MIGRATION_TIMEOUT = 3600.0
 DEAF_POLL_INTERVAL = 0.25
+MAX_WAITING_READS = 256
 
 # Waiting does not cure these.
 _MISCONFIGURED = (
@@ -103,10 +105,11 @@ class Store:
         self._pools = (writing, leasing, self._reading, self._direct)
 
         self.logs = Logs(self._reading)
+        self._lookups = Lookups(self._reading)
         self.feed = Feed(self.logs)
         self.commits = Commits(writing, me, self.feed, self._hear)
-        self.sessions = Sessions(self._reading, self.commits, self.logs)
-        self.tenants = Tenants(self._reading, self.commits)
+        self.sessions = Sessions(self._reading, self.commits, self.logs, self._lookups)
+        self.tenants = Tenants(self._reading, self.commits, self._lookups)
         self.keys = Keys(self._reading, self.commits)
         self.decisions = Decisions(self._reading, self.commits)
         self.subagents = Subagents(self._reading, self.commits)
@@ -128,6 +131,8 @@ class Store:
                 nursery.start_soon(pool.watch)
             nursery.start_soon(self.commits.batcher.run)
             nursery.start_soon(self.logs.batcher.run)
+            nursery.start_soon(self._lookups.batcher.run)
+            nursery.start_soon(self.feed.time_silences, self._heartbeat)
             nursery.start_soon(self.lines.run)
             nursery.start_soon(self.keys.run)
             task_status.started()
@@ -155,12 +160,15 @@ class Store:
                 self.migrated.set()
                 return
 
+    def _heartbeat(self) -> float:
+        return self._live.config.api.heartbeat_ms / 1000
+
     async def _poll(self) -> None:
         polled = trio.current_time()
         while True:
             with trio.move_on_after(DEAF_POLL_INTERVAL):
                 await self._poll_now.wait()
-            due = trio.current_time() >= polled + self._live.config.api.heartbeat_ms / 1000
+            due = trio.current_time() >= polled + self._heartbeat()
             if due or self._poll_now.is_set() or not self._news.listening:
                 self._poll_now, polled = trio.Event(), trio.current_time()
                 with surviving("polling for events"):
@@ -204,6 +212,11 @@ class Store:
                 self._poll_now.set()
                 if claimant:
                     claimant.offer(None)
+
+    def admit(self) -> None:
+        """Refuse a client's request if its reads would only time out behind the others."""
+        if self._reading.waiting > MAX_WAITING_READS:
+            raise Busy("too many reads are waiting; try again shortly", retry_after=1)
 
     @property
     def settled(self) -> bool:

@@ -1,6 +1,7 @@
 """Tenants, their documents and their usage."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from uuid import UUID
 
 import msgspec
@@ -10,6 +11,7 @@ from cachetools import TTLCache
 from keeld.store import cursors
 from keeld.store.commits import Commits
 from keeld.store.keys import oldest_after
+from keeld.store.lookups import Lookups
 from keeld.store.model import NoSuchTenant
 from keeld.store.pool import Pool
 from keeld.store.statements import SQL
@@ -29,8 +31,9 @@ class Tenant:
 
 
 class Tenants:
-    def __init__(self, pool: Pool, commits: Commits) -> None:
+    def __init__(self, pool: Pool, commits: Commits, lookups: Lookups) -> None:
         self._pool = pool
+        self._lookups = lookups
         self._commits = commits
         self._cache: TTLCache[UUID, Tenant] = TTLCache(10_000, CACHE_SECONDS)
 
@@ -53,10 +56,9 @@ class Tenants:
         return tenant if tenant and tenant.revision >= revision else await self.read(id)
 
     async def read(self, id: UUID) -> Tenant:
-        rows = await self._pool.fetch(SQL["read_tenant"], id)
-        if not rows:
+        if not (row := await self._lookups.row("read_tenant", id)):
             raise NoSuchTenant
-        tenant = self._cache[id] = Tenant(id, rows[0]["revision"], _document(rows[0]["document"]))
+        tenant = self._cache[id] = Tenant(id, row["revision"], _document(row["document"]))
         return tenant
 
     def forget(self, id: UUID) -> None:
@@ -97,6 +99,7 @@ class Tenants:
         )
 
 
+@lru_cache(64)  # a crowd of requests finds the cache expired together
 def _document(text: str) -> TenantDocument:
     """Leaves out the fields that a later release may have stored."""
 

@@ -8,16 +8,19 @@ from collections.abc import Iterator
 from statistics import median, quantiles
 
 import uvloop
+from aiohttp import web
 
 from scripts.benchmarks.callers import KeeldCaller, connect, timed_turn
 from scripts.benchmarks.harness import Bench, Figure, benchmark, cpu_seconds, resident_mib
-from tests.support.mock_model import Frames, MockModel, Say
+from tests.support.mock_model import Say
 from tests.support.mock_model.dialects import DIALECTS, Delta
-from tests.support.mock_model.server import Request
+from tests.support.postgres import free_port
 
 STREAMS = 10_000
 IDLE_SECONDS = 45  # three heartbeats on each
 RUNS, TOKENS_A_SECOND, TOKENS = 100, 30, 600
+RAMP_SECONDS = 3
+QUESTION = "what time is it?"
 
 
 @benchmark
@@ -43,41 +46,51 @@ def idle_streams(bench: Bench) -> Iterator[Figure]:
     yield Figure("CPU while they are idle", f"{share:.1%} of a core", "10%", share < 0.1)
 
 
-def _tell_the_time(request: Request) -> Frames:
-    """Each token is the moment at which the model sent it."""
+async def _tell_the_time(request: web.Request) -> web.StreamResponse:
+    """A model whose every token is the moment at which it was sent.
 
-    def frames() -> Iterator[dict[str, object]]:
-        due = time.monotonic()
-        for frame in DIALECTS["openai"].frames(Say("now " * TOKENS), request.body, (1, TOKENS)):
-            if isinstance(frame, Delta):
-                due += 1 / TOKENS_A_SECOND
-                time.sleep(max(0, due - time.monotonic()))
-                frame["choices"][0]["delta"]["content"] = f"{time.monotonic()} "
-            yield frame
-
-    return Frames(frames())
+    The tests' mock has a thread for each call, and those would hold up the clients beside them.
+    """
+    dialect, body, due = DIALECTS["openai"], await request.json(), time.monotonic()
+    tokens = TOKENS if body["messages"][-1]["content"] == QUESTION else 1
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    for frame in dialect.frames(Say("now " * tokens), body, (1, tokens)):
+        if isinstance(frame, Delta):
+            due += 1 / TOKENS_A_SECOND
+            await asyncio.sleep(due - time.monotonic())
+            frame["choices"][0]["delta"]["content"] = f"{time.monotonic()} "
+        await response.write(b"data: [DONE]\n\n" if frame == "[DONE]" else dialect.encode(frame))
+    return response
 
 
 @benchmark
 def token_delay(bench: Bench) -> Iterator[Figure]:
     """From the model to the client, with 100 runs of 30 tokens a second."""
-    model = bench.cleanup.enter_context(MockModel())
-    node = bench.node(providers={"mock": model.provider()}).start()
-    node.ask(node.session(), "load the SDK")
-    model.respond, delays = _tell_the_time, list[float]()
+    port, delays = free_port(), list[float]()
+    url = f"http://127.0.0.1:{port}/v1"
+    provider = {"type": DIALECTS["openai"].type, "base_url": url, "models": {"clock": {}}}
+    node = bench.node(providers={"clock": provider | {"retry_for_ms": 1}}).start()
 
     async def listen(caller: KeeldCaller) -> None:
         await caller.begin_session("?partials=1")
-        await asyncio.sleep(random.random())
-        await caller.say("what time is it?")
+        await asyncio.sleep(random.uniform(0, RAMP_SECONDS))
+        await caller.say(QUESTION)
         while b"event: run.finished" not in (frame := await caller.next_frame()):
             if b"assistant.delta" in frame:
                 tokens = json.loads(frame.partition(b"data: ")[2])["delta"].split()
                 delays.extend(1000 * (time.monotonic() - float(sent)) for sent in tokens)
 
     async def everyone() -> None:
+        model = web.Application()
+        model.router.add_post(DIALECTS["openai"].path, _tell_the_time)
+        await (runner := web.AppRunner(model)).setup()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
         async with connect(node.url) as http:
+            await (first := KeeldCaller(http)).begin_session()
+            await first.take_turn("warm up")
             await asyncio.gather(*(listen(KeeldCaller(http)) for _ in range(RUNS)))
+        await runner.cleanup()
 
     uvloop.run(everyone())
     assert len(delays) >= RUNS * TOKENS

@@ -118,8 +118,12 @@ class StreamingClient(ABC):
                 except ProviderError as error:
                     failure = error
                     patience.cancel()
-                if (draft.size, draft.stop_reason) != before:
-                    patience.relative_deadline = min(idle, _LINGER) if draft.stop_reason else idle
+                if (draft.size, draft.stop_reason) == before:
+                    continue
+                if draft.stop_reason:
+                    patience.relative_deadline = min(idle, _LINGER)
+                elif patience.deadline < (due := trio.current_time() + idle):
+                    patience.deadline = due + idle / 100  # so that few tokens have to move it
         finally:
             if failure:
                 raise failure

@@ -5,14 +5,13 @@ from typing import Annotated
 from uuid import UUID
 
 import msgspec
-import trio
 
 from keeld.api.call import Access, ApiRoutes, Call
 from keeld.errors import Invalid, Unavailable
 from keeld.events import Event, Partial
 from keeld.net import sse
 from keeld.net.routing import Send, Stream
-from keeld.store.feed import Subscription
+from keeld.store.feed import Feed, Subscription
 from keeld.store.model import NoSuchSession
 from keeld.wire.sessions import (
     EventPage,
@@ -68,21 +67,20 @@ async def stream_events(
             await reader.catch_up()
             await send(await _frames(reader))
             try:
-                await _follow(call, reader, send)
+                await _follow(feed, reader, send)
             except NoSuchSession:
                 return
 
     return sse.event_stream(produce)
 
 
-async def _follow(call: Call, reader: Subscription, send: Send) -> None:
+async def _follow(feed: Feed, reader: Subscription, send: Send) -> None:
+    feed.note_sent(reader)
     while not reader.closed:
-        with trio.move_on_after(call.node.live.config.api.heartbeat_ms / 1000) as silence:
-            await reader.wait()
-        if silence.cancelled_caught:
-            await send(sse.HEARTBEAT)
-        elif frames := await _frames(reader):
-            await send(frames)
+        await reader.wait()
+        if (frames := await _frames(reader)) or reader.is_silent:
+            feed.note_sent(reader)
+            await send(frames or sse.HEARTBEAT)
     unread_until = reader.head
     while reader.cursor < unread_until and (frames := await _frames(reader)):
         await send(frames)

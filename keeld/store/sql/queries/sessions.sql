@@ -1,11 +1,22 @@
 -- name: find_session
-SELECT sid, tenant, id, agent, user_name, metadata, parent FROM keeld.sessions WHERE tenant = $1 AND id = $2;
+SELECT n, s.* FROM unnest($1::uuid[], $2::uuid[]) WITH ORDINALITY AS wanted (tenant, id, n)
+CROSS JOIN LATERAL (
+    SELECT sid, tenant, id, agent, user_name, metadata, parent FROM keeld.sessions
+    WHERE tenant = wanted.tenant AND id = wanted.id LIMIT 1
+) s;
 
 -- name: session_by_sid
-SELECT sid, tenant, id, agent, user_name, metadata, parent FROM keeld.sessions WHERE sid = $1;
+SELECT n, s.* FROM unnest($1::bigint[]) WITH ORDINALITY AS wanted (sid, n)
+CROSS JOIN LATERAL (
+    SELECT sid, tenant, id, agent, user_name, metadata, parent FROM keeld.sessions
+    WHERE sid = wanted.sid LIMIT 1
+) s;
 
 -- name: read_session
-SELECT * FROM keeld.sessions WHERE tenant = $1 AND id = $2;
+SELECT n, s.* FROM unnest($1::uuid[], $2::uuid[]) WITH ORDINALITY AS wanted (tenant, id, n)
+CROSS JOIN LATERAL (
+    SELECT * FROM keeld.sessions WHERE tenant = wanted.tenant AND id = wanted.id LIMIT 1
+) s;
 
 -- name: list_sessions
 SELECT * FROM keeld.sessions

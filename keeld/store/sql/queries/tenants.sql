@@ -4,7 +4,8 @@ ON CONFLICT (id) DO UPDATE SET name = t.name
 RETURNING name;
 
 -- name: read_tenant
-SELECT revision, document FROM keeld.tenants WHERE id = $1;
+SELECT n, revision, document
+FROM unnest($1::uuid[]) WITH ORDINALITY AS wanted (id, n) JOIN keeld.tenants USING (id);
 
 -- name: usage_rows
 SELECT session, provider, model,
