@@ -17,8 +17,8 @@ from tests.support.mock_model.dialects import DIALECTS, Delta
 from tests.support.postgres import free_port
 
 STREAMS = 10_000
-IDLE_SECONDS = 45  # three heartbeats on each
-RUNS, TOKENS_A_SECOND, TOKENS = 100, 30, 600
+IDLE_SECONDS = 30  # two heartbeats on each
+TOKENS_A_SECOND, TOKENS = 30, 600
 RAMP_SECONDS = 3
 QUESTION = "what time is it?"
 
@@ -66,13 +66,13 @@ async def _tell_the_time(request: web.Request) -> web.StreamResponse:
 
 @benchmark
 def token_delay(bench: Bench) -> Iterator[Figure]:
-    """From the model to the client, with 100 runs of 30 tokens a second."""
-    port, delays = free_port(), list[float]()
+    """From the model to the client, with 100 and with 50 runs of 30 tokens a second."""
+    port = free_port()
     url = f"http://127.0.0.1:{port}/v1"
     provider = {"type": DIALECTS["openai"].type, "base_url": url, "models": {"clock": {}}}
     node = bench.node(providers={"clock": provider | {"retry_for_ms": 1}}).start()
 
-    async def listen(caller: KeeldCaller) -> None:
+    async def listen(caller: KeeldCaller, delays: list[float]) -> None:
         await caller.begin_session("?partials=1")
         await asyncio.sleep(random.uniform(0, RAMP_SECONDS))
         await caller.say(QUESTION)
@@ -81,7 +81,7 @@ def token_delay(bench: Bench) -> Iterator[Figure]:
                 tokens = json.loads(frame.partition(b"data: ")[2])["delta"].split()
                 delays.extend(1000 * (time.monotonic() - float(sent)) for sent in tokens)
 
-    async def everyone() -> None:
+    async def everyone(runs: int, delays: list[float]) -> None:
         model = web.Application()
         model.router.add_post(DIALECTS["openai"].path, _tell_the_time)
         await (runner := web.AppRunner(model)).setup()
@@ -89,12 +89,15 @@ def token_delay(bench: Bench) -> Iterator[Figure]:
         async with connect(node.url) as http:
             await (first := KeeldCaller(http)).begin_session()
             await first.take_turn("warm up")
-            await asyncio.gather(*(listen(KeeldCaller(http)) for _ in range(RUNS)))
+            await asyncio.gather(*(listen(KeeldCaller(http), delays) for _ in range(runs)))
         await runner.cleanup()
 
-    uvloop.run(everyone())
-    assert len(delays) >= RUNS * TOKENS
-    worst = quantiles(delays, n=100)[-1]
-    measure = f"Delay added to a token, with {RUNS} runs of {TOKENS_A_SECOND} a second"
-    result = f"p99 {worst:.0f} ms, median {median(delays):.0f} ms"
-    yield Figure(measure, result, "p99 100 ms", worst <= 100)
+    for runs in (100, 50):
+        before = cpu_seconds(node.process.pid)
+        uvloop.run(everyone(runs, delays := []))
+        assert len(delays) == runs * TOKENS
+        cost = 1000 * (cpu_seconds(node.process.pid) - before) / len(delays)
+        worst = quantiles(delays, n=100)[-1]
+        measure = f"Delay added to a token, with {runs} runs of {TOKENS_A_SECOND} a second"
+        result = f"p99 {worst:.0f} ms, median {median(delays):.0f} ms; {cost:.2f} ms of CPU"
+        yield Figure(measure, result, "p99 100 ms", worst <= 100)

@@ -2,6 +2,7 @@ import errno
 import os
 import resource
 import socket
+from collections import Counter
 
 import pytest
 import trio
@@ -10,6 +11,7 @@ import trio.testing
 from keeld.errors import StartupError, Unauthorized
 from keeld.net.connection import CHUNK
 from keeld.net.limits import Limits
+from keeld.net.listener import REQUEST_BATCH
 from keeld.net.routing import Raw, Request, Routes, Stream
 from keeld.net.sockets import bind
 from tests.net.serving import message, serving, until
@@ -372,3 +374,21 @@ def test_a_port_in_use_is_named_with_a_remedy():
         port = first.getsockname()[1]
         with pytest.raises(StartupError, match=f"127.0.0.1:{port}: .*in use; .*another port"):
             bind("127.0.0.1", port)
+
+
+async def test_a_flood_of_requests_begins_a_few_to_a_turn_of_the_scheduler():
+    routes, begun, turn = Routes(), Counter(), 0
+
+    @routes.add("GET", "/", None)
+    async def note(request: Request) -> None:
+        begun[turn] += 1
+
+    async with serving(routes) as server:
+        clients = [await server.connect() for _ in range(5 * REQUEST_BATCH)]
+        await until(lambda: server.statistics().connections == len(clients))
+        for client in clients:  # with no turn of the scheduler between them
+            os.write(client.stream.socket.fileno(), message("GET", "/"))
+        while begun.total() < len(clients):
+            turn += 1
+            await trio.lowlevel.checkpoint()
+    assert max(begun.values()) <= 2 * REQUEST_BATCH  # our own place in a turn is random
