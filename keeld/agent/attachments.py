@@ -17,6 +17,7 @@ import trio
 from cachetools import LRUCache
 
 from keeld.agent.asking import Asker
+from keeld.agent.providers.anthropic_request import MAX_IMAGE_BYTES
 from keeld.agent.providers.call import Completion, Message, Prompt, ProviderError, UserTurn
 from keeld.events import AssistantMessage, Attachment, Image, Text
 from keeld.store.files import File, Files, NoSuchFile
@@ -26,7 +27,6 @@ MAX_TEXT_TOKENS = 25_000  # for the files of one input
 BYTES_PER_TOKEN = 3  # prose has about four, code and tables fewer
 MAX_TEXT_BYTES = MAX_TEXT_TOKENS * BYTES_PER_TOKEN
 # Anthropic's limits are the tighter ones. Past twenty images it wants each of them smaller.
-MAX_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB in base64
 MAX_IMAGE_SIDE = 8000
 MAX_IMAGES = 20  # in one call, as is the next
 MAX_BYTES_OF_IMAGES = 16 * 2**20

@@ -43,6 +43,7 @@ class Bench:
     def node(self, name: str = "a", database: str | None = None, **config: Any) -> Node:
         """Not yet started."""
         node = Node(self.folder / name, database or self.database, name, **config)
+        node.forks = False
         self.cleanup.callback(node.close)
         return node
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx2 as httpx
 
+from tests.support.forking import Forked
 from tests.support.postgres import free_port
 
 PASSWORD = "a-passphrase-for-the-tests"
@@ -83,20 +84,21 @@ class Node:
         )
         self.get, self.post, self.put = self.http.get, self.http.post, self.http.put
         self.process = None
+        self.forks = True  # a quick start, with more in memory than the node would have loaded
 
     def configure(self, **changes):
         self.config = merged(self.config, changes)
         self.file.write_text(json.dumps(self.config))
 
     def spawn(self, *flags):
+        command, env = [KEELD, "serve", "--config", self.file, *flags], os.environ | self.env
         with self.log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                [KEELD, "serve", "--config", self.file, *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=os.environ | self.env,
-            )
+            if self.forks:
+                self.process = Forked(command, self.log_file, env)
+            else:
+                self.process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env
+                )
         return self
 
     def start(self, *flags):

@@ -19,7 +19,7 @@ from keeld.config.schema import Provider
 from keeld.events import AssistantMessage, Image, Text, Thinking
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
-_MAX_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB in base64
+MAX_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB in base64
 _DEFAULT_MAX_TOKENS = 8192
 
 
@@ -93,7 +93,7 @@ def _messages(prompt: Prompt) -> list[Json]:
 
 
 def _parts(parts: tuple[Text | Image, ...]) -> list[Json]:
-    return [_part(part) for part in sendable(parts, _MAX_IMAGE_BYTES) or [Text(NOTHING)]]
+    return [_part(part) for part in sendable(parts, MAX_IMAGE_BYTES) or [Text(NOTHING)]]
 
 
 def _part(part: Text | Image) -> Json:
