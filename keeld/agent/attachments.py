@@ -17,8 +17,14 @@ import trio
 from cachetools import LRUCache
 
 from keeld.agent.asking import Asker
-from keeld.agent.providers.anthropic_request import MAX_IMAGE_BYTES
-from keeld.agent.providers.call import Completion, Message, Prompt, ProviderError, UserTurn
+from keeld.agent.providers.call import (
+    MAX_IMAGE_BYTES,
+    Completion,
+    Message,
+    Prompt,
+    ProviderError,
+    UserTurn,
+)
 from keeld.events import AssistantMessage, Attachment, Image, Text
 from keeld.store.files import File, Files, NoSuchFile
 from keeld.store.pool import through_outages

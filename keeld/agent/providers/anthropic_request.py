@@ -4,7 +4,7 @@ import re
 
 from anthropic import transform_schema
 
-from keeld.agent.providers.call import Prompt, ProviderError, ToolSpec, UserTurn
+from keeld.agent.providers.call import MAX_IMAGE_BYTES, Prompt, ProviderError, ToolSpec, UserTurn
 from keeld.agent.providers.rendering import (
     NOTHING,
     CallIds,
@@ -19,7 +19,6 @@ from keeld.config.schema import Provider
 from keeld.events import AssistantMessage, Image, Text, Thinking
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
-MAX_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB in base64
 _DEFAULT_MAX_TOKENS = 8192
 
 

@@ -16,6 +16,8 @@ from keeld.events import (
     Usage,
 )
 
+MAX_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB in base64, the most that Anthropic takes
+
 
 @dataclass(frozen=True, slots=True)
 class UserTurn:
