@@ -1,5 +1,6 @@
 """The Quart application: find the route, have its API serve it, send the answer or the error."""
 
+import itertools
 import logging
 import math
 import time
@@ -19,6 +20,7 @@ from keeld.net.messages import JSON, Raw, Request, Response, Stream
 from keeld.net.table import A, C, Route
 
 UNMATCHED = "unmatched"  # the route name that `observe` gets when there is no route
+SENDS_IN_A_ROW = 16  # a write that fits the socket lets no other task run
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +81,8 @@ class _Exchange(TrioASGIHTTPConnection):
         await self._send_body(response.content, more=False)
 
     async def _send_stream(self, response: Stream) -> None:
+        sends = itertools.count(1)
+
         async def send(data: bytes) -> None:
             await trio.lowlevel.checkpoint_if_cancelled()  # a cancelled send sends nothing
             if not self._head_sent:
@@ -86,6 +90,8 @@ class _Exchange(TrioASGIHTTPConnection):
             await self._send_body(data, more=True)
             if self._request.method == "HEAD":
                 producing.cancel()
+            if next(sends) % SENDS_IN_A_ROW == 0:
+                await trio.lowlevel.cancel_shielded_checkpoint()
 
         with trio.CancelScope() as producing:
             await response.produce(send)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from urllib.parse import urlsplit
 
 from hypercorn.typing import HTTPScope
-from werkzeug.http import parse_cookie
+from werkzeug.sansio.http import parse_cookie
 
 from keeld.errors import TooLarge
 
@@ -53,7 +53,7 @@ class Request:
         return token.encode("latin-1").decode(errors="replace").strip()
 
     def cookie(self, name: str) -> str | None:
-        return parse_cookie(self.header("cookie") or "").get(name)
+        return parse_cookie(self.header("cookie")).get(name)
 
     def check_length(self, limit: int) -> None:
         """Refuse a body that is announced as larger than `limit`, before any of it is read."""

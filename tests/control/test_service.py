@@ -189,7 +189,6 @@ def test_the_watchdog_starves_while_the_executor_is_stuck(make_node, systemd, tm
     env = systemd.env | {"WATCHDOG_USEC": "400000", "PYTHONPATH": str(tmp_path)}
     node = make_node(env=env, **control.config)
     node.configure(database={"timeout_ms": 500})
-    node.forks = False  # so that it loads sitecustomize
     node.spawn()
     systemd.until("WATCHDOG=1")
     systemd.until("READY=1")

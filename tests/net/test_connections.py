@@ -93,15 +93,15 @@ async def open_stream(server, kind="quiet", headers=()):
 async def test_a_whole_reply_leaves_in_one_write(server, monkeypatch):
     client = await server.connect()
     writes = []
-    send_all = trio.SocketStream.send_all
+    write = os.write
 
-    async def record(stream, data):
+    def record(descriptor, data):
         writes.append(bytes(data))
-        await send_all(stream, data)
+        return write(descriptor, data)
 
-    monkeypatch.setattr(trio.SocketStream, "send_all", record)
+    monkeypatch.setattr(os, "write", record)
     await client.ask("GET", "/say/hello")
-    [reply] = [data for data in writes if not data.startswith(b"GET")]
+    [reply] = writes
     assert reply.startswith(b"HTTP/1.1 200")
     assert reply.endswith(b"hello")
 

@@ -7,6 +7,7 @@ process that runs the real command; a restart loads everything anew.
 import multiprocessing
 import os
 import signal
+import site
 import subprocess
 import sys
 import threading
@@ -72,4 +73,6 @@ def _become(command, log, env):
     os.environ.update(env)
     sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = command
+    sys.modules.pop("sitecustomize", None)
+    site.execsitecustomize()
     main(command[1:], "keeld")

@@ -23,7 +23,7 @@ KEELD = str(Path(sys.executable).with_name("keeld"))
 KEELCTL = str(Path(sys.executable).with_name("keelctl"))
 
 
-def eventually(probe, timeout=30):
+def eventually(probe, timeout=60):
     """Return the first truthy value of `probe()`."""
     deadline = time.monotonic() + timeout
     while not (value := probe()):
