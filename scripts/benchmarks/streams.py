@@ -55,7 +55,7 @@ async def _tell_the_time(request: web.Request) -> web.StreamResponse:
     tokens = TOKENS if body["messages"][-1]["content"] == QUESTION else 1
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
-    for frame in dialect.frames(Say("now " * tokens), body, (1, tokens)):
+    for frame in dialect.frames(Say(" now" * tokens), body, (1, tokens)):
         if isinstance(frame, Delta):
             due += 1 / TOKENS_A_SECOND
             await asyncio.sleep(due - time.monotonic())
