@@ -45,6 +45,7 @@ from keeld.harness.waiting import BuiltIns, sweep
 from keeld.harness.webhooks import Webhooks
 from keeld.metrics import Metrics
 from keeld.net.certificates import Certificates
+from keeld.net.limits import room_for_streams
 from keeld.net.listener import Listener
 from keeld.runs.drain import Drain
 from keeld.runs.executor import Executor
@@ -263,6 +264,8 @@ class Daemon:
         log.info("ready", extra=fields)
         if config.agents["default"].provider == "echo":
             log.info("the default agent only echoes; set agents.default.provider for a real model")
+        if (most := room_for_streams()) < config.api.max_streams:
+            log.warning("the open-file limit is too low for api.max_streams", extra={"most": most})
         self._on_ready()
 
 

@@ -45,9 +45,7 @@ class History:
     def __init__(self) -> None:
         self.summary = ""
         self.entries: list[Entry] = []
-        self.messages: list[
-            Message
-        ] = []  # those of `entries`, kept ready since each call wants them
+        self.messages: list[Message] = []  # those of `entries`, since each call wants them
         self._estimated = 0
         self._measured: int | None = None  # by the provider at the last reply, and estimated since
 

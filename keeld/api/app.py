@@ -106,9 +106,10 @@ def sessions_app(node: Node) -> QuartTrio:
         match route.access:
             case Access.TENANT:
                 caller = await node.auth.tenant(request)
-                node.store.admit()
             case Access.OWNER:
                 caller = await node.auth.admin_or_tenant(request)
+        if route.method == "GET" and route.access is not Access.OPEN:
+            node.store.admit()
         respond = partial(route.invoke, Call(node, request, caller), request)
         return await node.auth.while_valid(request, respond)
 

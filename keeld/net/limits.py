@@ -1,6 +1,10 @@
-"""How long, in seconds, and how much a client may keep a listener waiting."""
+"""How much of a listener its clients may take, and for how many seconds."""
 
+import resource
+import sys
 from dataclasses import dataclass
+
+RESERVED_FILES = 2048  # for the other listeners, the database, models and tools
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,3 +18,14 @@ class Limits:
     write: float = 30  # for each 64 KiB
     linger: float = 30  # for the client to finish sending, and read our last reply
     grace: float = 1  # of answering with `Connection: close` before a listener ends
+
+
+def share_of_files() -> int:
+    """How many of the process's descriptors one listener may take."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if files < 0 else max(files - RESERVED_FILES, files // 2)
+
+
+def room_for_streams() -> int:
+    """They are never evicted, so they must leave some of that share to other requests."""
+    return share_of_files() * 7 // 8

@@ -2,11 +2,9 @@
 
 import errno
 import logging
-import resource
 import select
 import socket
 import ssl
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,12 +15,11 @@ from quart_trio import QuartTrio
 from keeld.metrics import counter, gauge
 from keeld.net import handshake
 from keeld.net.connection import Awaited, Connection
-from keeld.net.limits import Limits
+from keeld.net.limits import Limits, share_of_files
 
 ACCEPT_BATCH = 64  # for each turn of the scheduler, since turns are long on a busy node
 REQUEST_BATCH = 16  # likewise, so that they do not get longer still
 EXHAUSTED_PAUSE = 0.05
-RESERVED_FILES = 2048  # for the other listeners, the database, models and tools
 
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 _BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
@@ -150,7 +147,7 @@ class Listener:
         await trio.sleep(0 if self._evict() else EXHAUSTED_PAUSE)
 
     def _admit(self, nursery: trio.Nursery, sock: socket.socket, host: str) -> None:
-        if len(self._open) >= min(self._max_connections(), _share_of_files()) and not self._evict():
+        if len(self._open) >= min(self._max_connections(), share_of_files()) and not self._evict():
             self._refused += 1
             sock.close()
             return
@@ -235,12 +232,6 @@ class Listener:
                 self._on_refused_handshake(peer, str(refusal))
             await refusal.tell(stream.transport_stream)
             return False
-
-
-def _share_of_files() -> int:
-    """How many of the process's descriptors one listener may take."""
-    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return sys.maxsize if files < 0 else max(files - RESERVED_FILES, files // 2)
 
 
 def _has_room(sock: trio.socket.SocketType) -> bool:

@@ -29,11 +29,12 @@ class Request:
     """Its body stays in the socket until the handler asks for it."""
 
     def __init__(self, scope: HTTPScope, receive: Callable[[], Awaitable[Any]]) -> None:
-        self._headers = dict(reversed([*scope["headers"]]))  # so the first of a name counts
+        self._all_headers = [*scope["headers"]]
+        self._headers = dict(reversed(self._all_headers))  # so the first of a name counts
         self._receive = receive
         self._more_body = True
         state, path = scope["state"], scope["path"]
-        self.method = scope["method"]
+        self.method = scope["method"].upper()  # as the router reads it
         self.path = path if path.startswith("/") else urlsplit(path).path
         self.query_string = scope["query_string"]
         self.secure = scope["scheme"] == "https"
@@ -53,7 +54,8 @@ class Request:
         return token.encode("latin-1").decode(errors="replace").strip()
 
     def cookie(self, name: str) -> str | None:
-        return parse_cookie(self.header("cookie")).get(name)
+        cookies = b"; ".join(value for key, value in self._all_headers if key == b"cookie")
+        return parse_cookie(cookies.decode("latin-1")).get(name)
 
     def check_length(self, limit: int) -> None:
         """Refuse a body that is announced as larger than `limit`, before any of it is read."""

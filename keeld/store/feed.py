@@ -14,6 +14,7 @@ import trio
 
 from keeld.errors import Busy, Unavailable
 from keeld.events import AssistantMessage, Event, Partial, PartialType, RunFinished
+from keeld.net.limits import room_for_streams
 from keeld.store.logs import Logs
 from keeld.store.model import NoSuchSession, Session
 
@@ -172,7 +173,7 @@ class Feed:
         return (each for group in self._subscribers.values() for each in group)
 
     def admit(self, most: int) -> None:
-        if self.count >= most:
+        if self.count >= min(most, room_for_streams()):
             raise Busy("this node has too many open streams and waiting requests", retry_after=1)
 
     @contextmanager

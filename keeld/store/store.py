@@ -15,6 +15,7 @@ from keeld.config.live import Live
 from keeld.errors import Busy, StartupError, Unavailable, surviving
 from keeld.metrics import counter, gauge
 from keeld.store import schema
+from keeld.store.batcher import Batcher
 from keeld.store.commits import Commits
 from keeld.store.decisions import Decisions
 from keeld.store.erasure import Erasure
@@ -44,7 +45,7 @@ T = TypeVar("T")
 STARTUP_PATIENCE = 5.0  # how long requests wait for a store that has only just started
 MIGRATION_TIMEOUT = 3600.0
 DEAF_POLL_INTERVAL = 0.25
-MAX_WAITING_READS = 256
+MAX_WAITING_READS = 128
 
 # Waiting does not cure these.
 _MISCONFIGURED = (
@@ -122,6 +123,7 @@ class Store:
         self.files = Files(self._reading, self.shared_secret)
         self.external = External(self._reading, self.commits, self.logs)
         self.leases = Leases(leasing, self.commits, me, self._hear)
+        self._checks = Batcher(self._check_for_all, items=100_000, size=1)
         self._news = News(self._direct, me, self._hear)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -133,6 +135,7 @@ class Store:
             nursery.start_soon(self.logs.batcher.run)
             nursery.start_soon(self._lookups.batcher.run)
             nursery.start_soon(self.feed.time_silences, self._heartbeat)
+            nursery.start_soon(self._checks.run)
             nursery.start_soon(self.lines.run)
             nursery.start_soon(self.keys.run)
             task_status.started()
@@ -225,12 +228,17 @@ class Store:
 
     async def check(self) -> None:
         """Raises `Unavailable` unless the database answers and has the schema that we need."""
+        await self._checks.submit(None)
+
+    async def _check_for_all(self, callers: list[None]) -> list[None]:
+        """Anyone may ask, so however many do, they hold one connection."""
         try:
             [row] = await self._reading.fetch(SQL["check_schema"], timeout=2)
         except asyncpg.PostgresError as error:
             raise Unavailable(f"the schema is damaged: {error}", retry_after=5) from None
         if row[0] > MIGRATIONS[-1].version:
             raise Unavailable(schema.too_new(row[0], MIGRATIONS[-1].version), retry_after=5)
+        return callers
 
     async def shared_secret(self, name: str) -> str:
         """A random secret that is the same on every node."""

@@ -12,7 +12,7 @@ from keeld.director import codec
 from keeld.director.port import MAX_INBOUND
 from tests.net.serving import message
 from tests.support.control import RUNTIME, Control
-from tests.support.node import ok
+from tests.support.node import PASSWORD, ok
 from tests.support.ring import TOKEN, start_ring
 
 OPEN_FILES = 1200  # the node's limit, which is then what bounds its sessions listener
@@ -114,4 +114,17 @@ def test_requests_that_withhold_their_body_lock_nobody_out(node, listener):
             sock = held.enter_context(tls.wrap_socket(sock) if listener == "control" else sock)
             sock.sendall(message("POST", path, headers=headers))
             assert sock.recv(100).startswith(b"HTTP/1.1 100")
+        assert_all_listeners_serve_a_newcomer(node)
+
+
+def test_streams_leave_room_for_other_requests_when_open_files_are_few(node):
+    path = f"/v1/sessions/{node.session()}/events/stream"
+    request = message("GET", path, headers=[f"Authorization: Bearer {PASSWORD}"])
+    with ExitStack() as streams:
+        statuses = set()
+        for _ in range(OPEN_FILES // 2):
+            sock = streams.enter_context(connect(node, "api"))
+            sock.sendall(request)
+            statuses.add(sock.recv(100)[9:12])
+        assert statuses == {b"200", b"429"}
         assert_all_listeners_serve_a_newcomer(node)
