@@ -19,6 +19,8 @@ def verdict(tmp_path_factory):
 def test_no_fault_breaks_a_guarantee(verdict):
     assert verdict.faults.keys() == KINDS.keys()
     assert verdict.problems == []
+    evidence = verdict.evidence  # and there was something to check
+    assert evidence.effects and evidence.parents and evidence.told.answers and evidence.told.firings
 
 
 def last(evidence, kind):

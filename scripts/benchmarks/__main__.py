@@ -3,10 +3,11 @@
 import importlib
 import resource
 import sys
+import traceback
 
 import click
 
-from scripts.benchmarks.harness import BENCHMARKS, Bench
+from scripts.benchmarks.harness import BENCHMARKS, Bench, Figure
 
 for module in ("peers", "growth", "streams", "pressure", "ring", "parked", "files", "soak"):
     importlib.import_module(f"scripts.benchmarks.{module}")
@@ -23,10 +24,15 @@ def main(names: tuple[str, ...]) -> None:
     click.echo("| Measure | Result | Target | |\n| --- | --- | --- | --- |")
     missed = False
     for name in names or BENCHMARKS:
-        with Bench.open() as bench:
-            for figure in BENCHMARKS[name](bench):
-                click.echo(figure)
-                missed |= figure.met is False
+        try:
+            with Bench.open() as bench:
+                for figure in BENCHMARKS[name](bench):
+                    click.echo(figure)
+                    missed |= figure.met is False
+        except Exception:
+            traceback.print_exc()
+            click.echo(Figure(name, "it broke off", met=False))
+            missed = True
     sys.exit(missed)
 
 

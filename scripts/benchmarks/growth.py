@@ -1,13 +1,16 @@
 """Whether a turn gets dearer as its session, or the database, grows."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from statistics import median
 
 import uvloop
 
 from scripts.benchmarks.callers import KeeldCaller, connect, converse, timed_turn
 from scripts.benchmarks.harness import Bench, Figure, benchmark
+from tests.support.mock_model import MockModel, Say
 from tests.support.node import Node, ok
 from tests.support.postgres import sql
 
@@ -33,22 +36,35 @@ _COUNT = "SELECT (SELECT count(*) FROM keeld.events), (SELECT count(*) FROM keel
 @benchmark
 def long_session(bench: Bench) -> Iterator[Figure]:
     """Turn 1,000 of a session, beside turn 10."""
-    node = bench.node().start()
-    early, late = [], []
+    model = bench.cleanup.enter_context(MockModel())
+    model.respond, model.requests = lambda request: Say("echo: hello"), deque(maxlen=1)
+    agents = {"default": {"provider": "echo"}, "mock": {"provider": "mock"}}
+    node = bench.node(providers={"mock": model.provider()}, agents=agents).start()
 
-    async def talk() -> None:
+    async def spent(caller: KeeldCaller) -> float:
+        """The mock's own time grows with the history, so only the node's is counted."""
+        stats = Path(f"/proc/{node.process.pid}/schedstat")
+        before = int(stats.read_text().split()[0])  # noqa: ASYNC240
+        await timed_turn(caller, "hello")
+        return (int(stats.read_text().split()[0]) - before) / 1e9  # noqa: ASYNC240
+
+    async def talk(agent: str, cost: Callable[[KeeldCaller], Awaitable[float]]) -> list[float]:
+        early, late = [], []
         async with connect(node.url) as http:
             old, young = KeeldCaller(http), KeeldCaller(http)
-            await old.begin_session()
+            await old.begin_session(agent=agent)
             for _ in range(999):
-                await timed_turn(old, "hello")
-            for _ in range(100):  # in turn, so that both meet the same weather
-                await young.begin_session()
-                early.append([await timed_turn(young, "hello") for _ in range(10)][-1])
-                late.append(await timed_turn(old, "hello"))
+                await cost(old)
+            for _ in range(50):  # in turn, so that both meet the same weather
+                await young.begin_session(agent=agent)
+                early.append([await cost(young) for _ in range(10)][-1])
+                late.append(await cost(old))
+        return [median(late), median(early)]
 
-    uvloop.run(talk())
-    yield _slowdown("Turn 1,000 of a session, beside turn 10", median(late), median(early), 1.5)
+    times = uvloop.run(talk("default", lambda caller: timed_turn(caller, "hello")))
+    yield _slowdown("Turn 1,000 of a session, beside turn 10", *times, most=1.5)
+    times = uvloop.run(talk("mock", spent))
+    yield _slowdown("The node's CPU for it, with all history sent to a model", *times, most=1.5)
 
 
 @benchmark

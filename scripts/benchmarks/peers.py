@@ -53,7 +53,7 @@ def _ratio(measure: str, ours: Score, theirs: Score, least: float) -> Figure:
 @benchmark
 def peers(_: Bench) -> Iterator[Figure]:
     """One process of keeld, of DBOS and of Aegra."""
-    ours, theirs, slower = score(keeld, 1), score(dbos, 1), score(aegra, 1)
+    slower, theirs, ours = score(aegra, 1), score(dbos, 1), score(keeld, 1)
     yield _ratio(f"Turns/s with {CLIENTS} clients, beside DBOS", ours, theirs, 2.5)
     yield _ratio("The same, beside Aegra", ours, slower, 15)
     result = f"{ours.alone_ms:.1f} ms; DBOS {theirs.alone_ms:.1f}, Aegra {slower.alone_ms:.0f}"

@@ -122,8 +122,9 @@ def overload(bench: Bench) -> Iterator[Figure]:
         count / FLOOD_SECONDS for count in (sent, statuses.pop(b"201", 0), statuses.pop(b"429", 0))
     )
     result = f"{offered:,.0f}/s sent, {taken:,.0f}/s taken, {refused:,.0f}/s refused with 429"
+    result += f", {1 - (taken + refused) / offered:.0%} still unanswered"
     result += "".join(f", {count} with {status.decode()}" for status, count in statuses.items())
-    met = refused > 0 and not statuses and offered > 9.5 * sustainable
+    met = refused > taken > sustainable / 2 and not statuses and offered > 9.5 * sustainable
     yield Figure("Ten times the sustainable load", result, "429s", met)
     first, second = max(memory[: len(memory) // 2]), max(memory)
     result = f"{first:.0f} MiB half way, {second:.0f} MiB at most"

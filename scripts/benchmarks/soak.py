@@ -12,7 +12,8 @@ from scripts.faults.world import World
 from tests.support.node import Node, ok
 
 MINUTES = 15
-GROWTH = 1.05  # from the middle third to the last
+# From the middle third to the last. Descriptors and tasks come and go with the load.
+GROWTH = {"MiB": 1.01, "Descriptors": 1.05, "Tasks": 1.05}
 
 
 def _sample(node: Node) -> tuple[float, int, int]:
@@ -24,7 +25,7 @@ def _sample(node: Node) -> tuple[float, int, int]:
 def soak(bench: Bench) -> Iterator[Figure]:
     """15 minutes of tools, approvals, sub-agents, cancels, triggers and streams on three nodes."""
     # The transcript cache is meant to grow to its bound, so it gets one that it reaches early.
-    with World.start(bench.folder, runs={"cache_mb": 2, "lease_ms": 10_000}) as world:
+    with World.start(bench.folder, forks=False, runs={"cache_mb": 2, "lease_ms": 10_000}) as world:
         clients, samples = Clients([node.url for node in world.nodes], seed=1), []
         with clients.at_work():
             for _ in range(MINUTES * 60):
@@ -33,10 +34,8 @@ def soak(bench: Bench) -> Iterator[Figure]:
         assert not clients.told.surprises, clients.told.surprises
     yield Figure(f"Inputs in {MINUTES} minutes of mixed load", f"{len(clients.told.inputs):,}")
     third = len(samples) // 3
-    for name, series in zip(
-        ("MiB", "Descriptors", "Tasks"), zip(*samples, strict=True), strict=True
-    ):
+    for name, series in zip(GROWTH, zip(*samples, strict=True), strict=True):
         levels = [median(series[n * third : (n + 1) * third]) for n in range(3)]
         result = ", ".join(f"{level:.0f}" for level in levels)
-        met = levels[2] <= GROWTH * levels[1]
+        met = levels[2] <= GROWTH[name] * levels[1]
         yield Figure(f"{name} of the three nodes, in each third", result, "levels off", met)

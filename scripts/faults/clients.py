@@ -41,6 +41,7 @@ class Clients:
         self._seed = seed
         self._random = Random(seed)
         self._stop_talking, self._stop_approving = threading.Event(), threading.Event()
+        self._patience = PATIENCE
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {PASSWORD}"},
             timeout=3,
@@ -57,6 +58,9 @@ class Clients:
             others.append(self._pool.submit(self._noting, self._ring_bell))
             try:
                 yield
+            except BaseException:
+                self._patience = 0  # the nodes may be gone
+                raise
             finally:
                 self._stop_talking.set()
                 for each in others:
@@ -72,8 +76,8 @@ class Clients:
 
     def _call(self, method: str, path: str, body: Json | None = None, *also: int) -> Json:
         """Goes from node to node until one gives an answer that is final."""
-        deadline = time.monotonic() + PATIENCE
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while time.monotonic() < began + self._patience:
             with suppress(httpx.TransportError):
                 url = self._random.choice(self._urls) + "/v1" + path
                 response = self._http.request(method, url, json=body)
@@ -113,9 +117,9 @@ class Clients:
             receipt = self._call("POST", f"/sessions/{session}/cancel")
             if receipt["status"] in ("cancelling", "cancelled"):
                 self.told.cancels.append((session, runs[0]))
-        deadline, frames = time.monotonic() + PATIENCE, self.told.frames[session]
+        began, frames = time.monotonic(), self.told.frames[session]
         while {*runs} - {data["runId"] for _, kind, data in frames if kind == "run.finished"}:
-            if time.monotonic() > deadline:
+            if time.monotonic() > began + self._patience:
                 raise TimeoutError(f"the stream of session {session} never ended the runs {runs}")
             time.sleep(0.03)
 

@@ -146,6 +146,8 @@ def inject(world: World, faults: list[Fault], report: Callable[[int], None]) -> 
             node = world.nodes[fault.node]
             if earlier := ongoing.get(target := target.format(node.name)):
                 earlier.result()
+            if target.startswith("process"):
+                assert node.process.poll() is None, f"node {node.name} has exited by itself"
             now = time.strftime("%FT%T", time.gmtime())
             print(now, fault.kind, target, f"{fault.seconds:.1f}", file=log)
             ongoing[target] = pool.submit(strike, world, node, fault.seconds)

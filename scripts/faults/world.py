@@ -40,7 +40,9 @@ def respond(request: Request) -> Say:
 
 
 class World:
-    def __init__(self, folder: Path, cleanup: ExitStack, config: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, cleanup: ExitStack, forks: bool, config: dict[str, Any]
+    ) -> None:
         self.folder = folder
         self.effects = folder / "effects"
         self.effects.touch()
@@ -59,6 +61,7 @@ class World:
             node = Node(folder / name, url, name, **settings, **self.controls[name].config)
             node.configure(database={"timeout_ms": 2000})
             node.configure(**config)
+            node.forks = forks
             cleanup.callback(node.close)
             return node
 
@@ -81,9 +84,9 @@ class World:
 
     @classmethod
     @contextmanager
-    def start(cls, folder: Path, **config: Any) -> Iterator[Self]:
+    def start(cls, folder: Path, forks: bool = True, **config: Any) -> Iterator[Self]:
         with ExitStack() as cleanup:
-            self = cls(folder, cleanup, config)
+            self = cls(folder, cleanup, forks, config)
             for node in [node.spawn() for node in self.nodes]:
                 node.wait_ready()
             wait_formed(self.nodes)
