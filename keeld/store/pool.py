@@ -62,7 +62,11 @@ async def open_bridge() -> AsyncIterator[None]:
     """The asyncio loop that asyncpg runs on. Open it once, outside everything else."""
 
     def survive(_loop: object, context: dict[str, Any]) -> None:
-        log.error("asyncio: %s", context["message"], exc_info=context.get("exception"))
+        error = context.get("exception")
+        # The driver leaves futures behind when a connection breaks. Its caller has had an `Outage`.
+        is_echo = "future" in context and isinstance(error, ConnectionError)
+        level = logging.DEBUG if is_echo else logging.ERROR
+        log.log(level, "asyncio: %s", context["message"], exc_info=None if is_echo else error)
 
     async with trio_asyncio.open_loop() as loop:
         loop.set_exception_handler(survive)  # the default one ends the loop

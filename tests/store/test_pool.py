@@ -40,3 +40,11 @@ async def test_a_failing_asyncio_callback_does_not_end_the_bridge(caplog):
         trio_asyncio.current_loop.get().call_soon(lambda: 1 / 0)
         assert await trio_asyncio.aio_as_trio(asyncio.sleep)(0.01, "alive") == "alive"
     assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_future_that_a_broken_connection_left_behind_is_no_error(caplog):
+    async with open_bridge():
+        for error in (ConnectionResetError(), ZeroDivisionError()):
+            trio_asyncio.current_loop.get().create_future().set_exception(error)
+    assert "ZeroDivisionError" in caplog.text
+    assert "ConnectionResetError" not in caplog.text
