@@ -1,4 +1,5 @@
 import asyncio
+import gc
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -109,3 +110,7 @@ _SLOW = (
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOW)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or walking all that was imported pauses a test's clients and its model
