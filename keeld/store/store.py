@@ -226,19 +226,22 @@ class Store:
         """Connected for so long that any living peer has had time to take its lock again."""
         return trio.current_time() - self._news.since > 4 * MAX_RECONNECT_DELAY
 
-    async def check(self) -> None:
-        """Raises `Unavailable` unless the database answers and has the schema that we need."""
+    async def check_with_others(self) -> None:
+        """However many ask, they hold one connection. Unlike `check`, it needs `run` running."""
         await self._checks.submit(None)
 
     async def _check_for_all(self, callers: list[None]) -> list[None]:
-        """Anyone may ask, so however many do, they hold one connection."""
+        await self.check()
+        return callers
+
+    async def check(self) -> None:
+        """Raises `Unavailable` unless the database answers and has the schema that we need."""
         try:
             [row] = await self._reading.fetch(SQL["check_schema"], timeout=2)
         except asyncpg.PostgresError as error:
             raise Unavailable(f"the schema is damaged: {error}", retry_after=5) from None
         if row[0] > MIGRATIONS[-1].version:
             raise Unavailable(schema.too_new(row[0], MIGRATIONS[-1].version), retry_after=5)
-        return callers
 
     async def shared_secret(self, name: str) -> str:
         """A random secret that is the same on every node."""

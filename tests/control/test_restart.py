@@ -75,8 +75,6 @@ def test_activations_a_rotation_and_restarts_under_load_fail_no_request(
             "verify": False,
             "trust_env": False,
             "timeout": 60,
-            # A closing node gives a kept connection one second, which a stalled test can outlast.
-            "limits": httpx.Limits(keepalive_expiry=0.4),
         }
         with httpx.Client(base_url=node.http.base_url, **settings) as http:
             while not stop.is_set():
