@@ -4,6 +4,7 @@ from ipaddress import ip_address
 
 from msgspec import Struct
 
+from keeld.config.values import Address
 from keeld.director.facts import Clock, Key, Label
 
 
@@ -17,7 +18,7 @@ class Member(Struct, frozen=True):
 
 
 def join(ip: str, port: int) -> str:
-    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+    return Address(ip).with_port(port)
 
 
 def split(addr: str) -> tuple[str, int]:

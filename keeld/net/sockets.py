@@ -3,6 +3,7 @@
 import errno
 import socket
 
+from keeld.config.values import Address
 from keeld.errors import StartupError
 
 BACKLOG = 65535  # the kernel lowers this to its own maximum
@@ -16,7 +17,7 @@ _OTHERWISE = "configure an address of this host, such as 127.0.0.1"
 
 def bind(address: str, port: int) -> socket.socket:
     """Return a listening socket. The address `::` takes IPv4 clients as well."""
-    where = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    where = Address(address).with_port(port)
     try:
         family, _, _, _, endpoint = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(
