@@ -43,27 +43,24 @@ def read(pieces):
 
 
 def read_with_h11(data):
-    if not data.strip(b"\r\n"):
+    """Each request has a new parser, since h11 refuses the blank lines that may precede it."""
+    if not (data := data.lstrip(b"\r\n")):
         return []
-    parser, requests = h11.Connection(h11.SERVER), []
-    parser.receive_data(data.lstrip(b"\r\n"))
+    parser, body = h11.Connection(h11.SERVER), b""
+    parser.receive_data(data)
     try:
-        while (event := parser.next_event()) is not h11.NEED_DATA:
-            if isinstance(event, h11.Request):
-                head, body = event, b""
-            elif isinstance(event, h11.Data):
-                body += event.data
-            else:
-                parser.send(h11.Response(status_code=404, headers=[("content-length", "0")]))
-                parser.send(h11.EndOfMessage())
-                keeps_alive = parser.our_state is h11.DONE
-                requests.append((head.method, head.target, head.headers, body, keeps_alive))
-                if not keeps_alive:
-                    break
-                return requests + read_with_h11(parser.trailing_data[0])
+        head = parser.next_event()
+        while isinstance(event := parser.next_event(), h11.Data):
+            body += event.data
     except h11.RemoteProtocolError:
-        pass
-    return requests
+        return []
+    if event is h11.NEED_DATA:
+        return []
+    parser.send(h11.Response(status_code=404, headers=[("content-length", "0")]))
+    parser.send(h11.EndOfMessage())
+    keeps_alive = parser.our_state is h11.DONE
+    rest = read_with_h11(parser.trailing_data[0]) if keeps_alive else []
+    return [(head.method, head.target, head.headers, body, keeps_alive), *rest]
 
 
 def comparable(requests):

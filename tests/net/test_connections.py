@@ -138,6 +138,7 @@ async def test_old_clients_and_proxies_are_understood(server):
         (message("POST", "/echo", b"0\r\n\r\n", CHUNKED), 400),
         (message("POST", "/echo", headers=CHUNKED) + b"zz\r\n", 400),
         (message("POST", "/echo", headers=CHUNKED) + b"1;" + b"a" * 40_000, 400),
+        (message("POST", "/echo", headers=CHUNKED) + b"1; a = b\r\na\r\n0\r\n\r\n", 400),
         (message("POST", "/echo", headers=["Transfer-Encoding: gzip, chunked"]), 501),
         (message("GET", "/", headers=["Host: another"]), 400),
         (b"GET / HTTP/1.1\r\n\r\n", 400),
