@@ -194,7 +194,7 @@ class Daemon:
             Keys(database, sessions.commits),
         )
         agents, files = TenantAgents(database, sessions.commits), FileStore(database)
-        self._attachments = Attachments(files, self._offload)
+        self._attachments = Attachments(files, sessions.logs, self._offload)
         runs = RunListing(database, sessions.store)
         scheduler = Scheduler(active, database, sessions, director)
         return Services(

@@ -26,13 +26,14 @@ from keeld.agent.media import (
 )
 from keeld.db.pool import through_outages
 from keeld.errors import Invalid
-from keeld.events import AssistantMessage, Attachment, Image, Text, ToolResult
+from keeld.events import AssistantMessage, Attachment, Image, Text, ToolResult, UserMessage
 from keeld.files.cache import DELETED, Conversions, ToolImages
 from keeld.files.content import Content, share
 from keeld.files.store import File, FileStore, plain_name
 from keeld.offload.pool import Offload
 from keeld.providers.call import Message, Pdf, Prompt, UserTurn
 from keeld.providers.dialects import Abilities
+from keeld.sessions.logs import Logs
 from keeld.sessions.session import Session
 from keeld.wire.sessions import NamedFile
 
@@ -40,8 +41,9 @@ _REFUSED = "the model refused it"
 
 
 class Attachments:
-    def __init__(self, files: FileStore, offload: Offload) -> None:
+    def __init__(self, files: FileStore, logs: Logs, offload: Offload) -> None:
         self.files = files
+        self._logs = logs
         self.conversions = Conversions(files, offload)
         self.tool_images = ToolImages(offload)
 
@@ -55,7 +57,7 @@ class Attachments:
         """What an input records of its files. A repeated input may name a deleted file."""
         ids = [each.file_id if isinstance(each, NamedFile) else each for each in files]
         stored = await self.files.among(session.tenant, ids, uploader)
-        earlier = await self.files.attached_before(session, request_id) if request_id else ()
+        earlier = await self._attached_before(session, request_id) if request_id else ()
         known = {UUID(each.file_id): each for each in earlier}
         if missing := next((id for id in ids if id not in known and id not in stored), None):
             raise Invalid(f"`files`: there is no file {missing}; upload it with POST /v1/files")
@@ -68,6 +70,12 @@ class Attachments:
             for each in files
         )
         return tuple(dict.fromkeys(attached))
+
+    async def _attached_before(self, session: Session, request_id: str) -> tuple[Attachment, ...]:
+        """The files of the input that already has this request id, if there is such an input."""
+        event = await self._logs.event_of_request(session.sid, request_id)
+        message = event and event.decode()
+        return message.files if isinstance(message, UserMessage) else ()
 
     async def _describe(self, tenant: UUID, file: File) -> Attachment:
         """Includes what an estimate of tokens needs, since a file's size says little about that."""

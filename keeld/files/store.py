@@ -18,7 +18,7 @@ from keeld.db.pool import Outage, Row
 from keeld.db.statements import SQL
 from keeld.errors import Busy, NotFound, Unavailable, log_and_continue
 from keeld.events import Attachment, UserMessage, decode_payload
-from keeld.sessions.session import BeingErased, Session
+from keeld.sessions.session import BeingErased
 
 CHUNK = 256 * 1024
 MAX_NAME = 255
@@ -170,11 +170,6 @@ class FileStore:
         """The files with these ids that the tenant has, or that this end user has uploaded."""
         rows = await self._pool.fetch(SQL["find_files"], tenant, list(ids), uploader)
         return {row["id"]: File(*row) for row in rows}
-
-    async def attached_before(self, session: Session, request_id: str) -> tuple[Attachment, ...]:
-        """The files of the input that already has this request id, if there is such an input."""
-        rows = await self._pool.fetch(SQL["earlier_input"], session.sid, request_id)
-        return _files(rows[0][0]) if rows else ()
 
     async def read(
         self, file: File, start: int, stop: int, take: Callable[[bytes], Awaitable[None]]

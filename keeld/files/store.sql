@@ -110,9 +110,6 @@ DELETE FROM keeld.blobs b USING keeld.files f
 WHERE f.tenant = $1 AND f.id = $2 AND b.blob = f.blob AND code.is_uploaded_by(f.blob, $3)
 RETURNING b.blob;
 
--- name: earlier_input
-SELECT payload FROM keeld.events WHERE sid = $1 AND request_id = $2;
-
 -- name: inputs_naming_file
 -- A user's inputs that seem to attach a file. A schema in an input could hold the same text.
 SELECT e.payload FROM keeld.sessions s, LATERAL (
