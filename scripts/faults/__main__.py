@@ -1,5 +1,6 @@
 """Runs one trial, and prints what it did and what it found."""
 
+import json
 import secrets
 import shutil
 import sys
@@ -72,12 +73,16 @@ def main(
         )
         click.echo(
             f"not on an asynchronous standby: {len(evidence.lost.events):,} events, "
-            f"{len(evidence.lost.sessions):,} sessions; streams were rewound {told.rewinds:,} times"
+            f"{len(evidence.lost.sessions):,} sessions; "
+            f"streams were rewound {told.rewinds:,} times; "
+            f"{len(told.returned_to):,} sessions needed a client that had left"
         )
     for problem in verdict.problems[:SHOWN]:
         click.echo(f"  {problem}")
     click.echo("problems: " + (", ".join(f"{n} {name}" for name, n in kinds.items()) or "none"))
     if kinds:
+        stored = {"problems": verdict.problems, "logs": evidence.logs, "lost": evidence.lost.events}
+        (folder / "evidence.json").write_text(json.dumps(stored))
         sys.exit(1)
     shutil.rmtree(folder)
 

@@ -35,6 +35,7 @@ class Told:
     frames: dict[str, list[tuple[int, str, Json]]] = field(default_factory=dict)
     connected_at: dict[str, set[int]] = field(default_factory=dict)  # each stream's last seq then
     rewinds: int = 0
+    returned_to: set[str] = field(default_factory=set)  # sessions that asked for a tool again
     missing: set[str] = field(default_factory=set)  # sessions for which a request got a 404
     missing_decisions: set[str] = field(default_factory=set)
     answers: list[tuple[str, str, str]] = field(default_factory=list)  # session, decision, option
@@ -67,8 +68,9 @@ class Clients:
         )
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
-        """On leaving, each client finishes the turn that it has begun."""
+    def at_work(self, lost_ends: Callable[[], dict[str, set[str]]] = dict) -> Iterator[None]:
+        """On leaving, each client finishes the turn that it has begun, and then the runs whose end
+        a failover lost. `lost_ends` gives those runs by session."""
         with self._http, ThreadPoolExecutor(2 * TALKERS + FRONT_TALKERS + 2) as self._pool:
             approver = self._pool.submit(self._noting, self._approve)
             others = [self._pool.submit(self._noting, self._talk, n) for n in range(TALKERS)]
@@ -84,6 +86,9 @@ class Clients:
                 self._stop_talking.set()
                 for each in others:
                     each.result()
+                for session, runs in lost_ends().items():
+                    if session in self.told.frames:
+                        self._noting(self._return_to, session, runs)
                 self._stop_approving.set()
                 approver.result()
 
@@ -171,14 +176,38 @@ class Clients:
                 fetched.clear()  # a failover may have lost a result
             for id, name in _open_fetches(frames).items():
                 if id not in fetched:
-                    body = {"toolCallId": id, "content": f"fetched {name}"}
-                    self._call("POST", f"/sessions/{session}/tool-results", body, 404, 409)
+                    self._send_result(session, id, name)
                     fetched.add(id)
             time.sleep(0.03)
 
+    def _return_to(self, session: str, runs: set[str]) -> None:
+        """A run whose end was lost goes on, and may call the tool of a client that has left."""
+        began = time.monotonic()
+        with suppress(_Missing):
+            while unfinished := self._unfinished(session, runs):
+                if time.monotonic() > began + self._patience:
+                    raise TimeoutError(f"session {session} never ended the runs {runs} again")
+                for id, name in _open_fetches(unfinished).items():
+                    self._send_result(session, id, name)
+                    self.told.returned_to.add(session)
+                time.sleep(0.03)
+
+    def _unfinished(self, session: str, runs: set[str]) -> list[tuple[int, str, Json]]:
+        """The events of those runs that have not ended."""
+        events = self._events(session)
+        runs = runs - {each["runId"] for each in events if each["kind"] == "run.finished"}
+        return [(it["seq"], it["kind"], it["payload"]) for it in events if it["runId"] in runs]
+
+    def _send_result(self, session: str, call: str, name: str) -> None:
+        body = {"toolCallId": call, "content": f"fetched {name}"}
+        self._call("POST", f"/sessions/{session}/tool-results", body, 404, 409)
+
+    def _events(self, session: str) -> list[Json]:
+        return list(self._call("GET", f"/sessions/{session}/events?limit=1000")["events"])
+
     def _yet_to_end(self, session: str, streamed: int) -> set[str]:
         """The runs whose end a stream can still deliver. A failover may have lost others."""
-        events = self._call("GET", f"/sessions/{session}/events?limit=1000")["events"]
+        events = self._events(session)
         ended = {each["runId"] for each in events[:streamed] if each["kind"] == "run.finished"}
         return {each["runId"] for each in events} - ended
 

@@ -79,3 +79,13 @@ class Promotion:
     loss: Loss  # empty for a synchronous standby, which may lose nothing that was acknowledged
     resumed_after: float  # seconds until every node answered, and every unfinished run went on
     went_back: bool  # a node wrote to the former primary afterwards
+
+
+def lost_ends(promotions: list[Promotion]) -> dict[str, set[str]]:
+    """By session, the runs whose `run.finished` a standby lacked."""
+    runs = defaultdict[str, set[str]](set)
+    for promotion in promotions:
+        for id, row in promotion.loss.events:
+            if row.kind == "run.finished":
+                runs[id].add(row.run)
+    return dict(runs)

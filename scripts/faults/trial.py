@@ -13,6 +13,7 @@ from typing import Any
 from scripts.faults.checker import Evidence, check
 from scripts.faults.clients import Clients, Told
 from scripts.faults.faults import UNPRIVILEGED, inject, schedule
+from scripts.faults.stored import lost_ends
 from scripts.faults.world import World
 from tests.support.control import RUNTIME
 from tests.support.node import KEELD, eventually, ok
@@ -48,7 +49,7 @@ def run(
         if not fenced:
             world.remove_fencing()
         clients = Clients([node.url for node in world.nodes], seed)
-        with clients.at_work():
+        with clients.at_work(lambda: lost_ends(world.promotions)):
             faults = inject(world, list(islice(schedule(seed, only), count)), report)
         problems = [*_settle(world), *_go_on(world, clients.told)]
         evidence = Evidence.gather(
