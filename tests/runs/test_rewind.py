@@ -113,6 +113,23 @@ def test_runs_in_flight_go_on_from_what_survived(pair, make_node, model, tmp_pat
     assert node.run(intact)["attempts"] == 1
 
 
+def test_a_run_waits_again_for_a_client_tool_whose_result_was_lost(pair, make_node, model):
+    node = make_node(database=pair.url, providers={"mock": model.provider()}).start()
+    model.script(Say(calls=[Call("fetch")]), Say("lost"), Say("kept"))
+    tools = [{"name": "fetch", "parameters": {"type": "object"}}]
+    [call] = node.ask(session := node.session(), "go", tools=tools)["toolCalls"]
+    path = f"/v1/sessions/{session}/tool-results"
+    body = {"toolCallId": call["id"], "content": "fetched", "wait": True}
+    pair.start_lagging()
+    assert ok(node.post(path, json=body))["reply"] == "lost"
+    pair.fail_over(node)
+
+    run = node.run(session)
+    assert (run["status"], run["toolCalls"]) == ("waiting", [call])
+    receipt = ok(node.post(path, json=body))
+    assert (receipt["duplicate"], receipt["reply"]) == (False, "kept")
+
+
 def test_a_standby_that_has_everything_causes_no_alarm(pair, make_node):
     node = make_node(database=pair.url).start()
     node.ask(session := node.session(), "one")
