@@ -9,9 +9,10 @@ import pytest
 from keeld.tenants.store import DEFAULT_TENANT
 from keeld.wire.sessions import NewSession
 from scripts.faults import trial
-from scripts.faults.checker import STILL_SEEN, check
+from scripts.faults.checker import STILL_SEEN, Evidence, _forks, check
+from scripts.faults.clients import Told
 from scripts.faults.faults import UNPRIVILEGED
-from scripts.faults.stored import read_heads
+from scripts.faults.stored import Loss, Row, read_heads
 from tests.support.kernel import new_session, open_kernels
 
 pytestmark = pytest.mark.timeout(300)
@@ -174,3 +175,24 @@ def resume_late(evidence):
 def test_the_checker_sees_damage(verdict, damage, problem):
     damage(evidence := copy.deepcopy(verdict.evidence))
     assert problem in {each.partition(":")[0] for each in check(evidence)}
+
+
+@pytest.mark.parametrize(
+    ("asked", "source_end", "closing", "is_right"),
+    [
+        ({}, "done", ("run.finished", "forked"), True),
+        ({}, "cancelled", ("run.finished", "cancelled"), True),
+        ({}, "done", ("run.finished", "cancelled"), False),
+        ({"replaceSeq": 1}, "done", ("history.replaced", None), True),
+        ({}, "done", ("history.replaced", None), False),
+    ],
+)
+def test_a_fork_may_cancel_or_edit_only_as_its_source_did(asked, source_end, closing, is_right):
+    kind, reason = closing
+    first = Row(1, "user.message", asked, "run", 1.0)
+    logs = {
+        "source": [first, Row(2, "run.finished", {"status": source_end}, "run", 2.0)],
+        "fork": [first, Row(2, kind, {"stopReason": reason}, "run", 3.0)],
+    }
+    evidence = Evidence(Told(forks={"fork": ("source", 1)}), logs, {}, [], [], Loss())
+    assert list(_forks(evidence)) == ([] if is_right else ["wrong fork: fork of source at 2"])

@@ -293,7 +293,8 @@ def _forks(it: Evidence) -> Iterator[str]:
             copied = len(list(takewhile(_is_copy, zip(original, log, strict=False))))
             runs = {row.run for row in original}
             rest = [row for row in log[copied:] if row.run in runs]
-            if (copied < least and source not in cut_short) or not all(map(_is_closing, rest)):
+            is_short = copied < least and source not in cut_short
+            if is_short or not all(_is_closing(row, original) for row in rest):
                 yield f"wrong fork: {id} of {source} at {copied + 1}"
 
 
@@ -302,7 +303,13 @@ def _is_copy(rows: tuple[Row, Row]) -> bool:
     return copy.kind == "omitted" if original.kind.startswith("decision.") else original == copy
 
 
-def _is_closing(row: Row) -> bool:
+def _is_closing(row: Row, original: list[Row]) -> bool:
+    """An edit or a cancel that the source had accepted takes effect in the fork too."""
+    in_source = [each.payload for each in original if each.run == row.run]
+    if row.kind == "history.replaced":
+        return any("replaceSeq" in payload for payload in in_source)
+    if row.kind == "run.finished" and row.payload["stopReason"] == "cancelled":
+        return in_source[-1].get("status") == "cancelled"
     return bool(row.payload.get("isError")) or row.payload.get("stopReason") == "forked"
 
 

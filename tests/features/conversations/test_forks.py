@@ -110,5 +110,7 @@ def test_a_fork_does_not_revive_an_input_that_was_cancelled_in_the_queue(app):
     app.a.ask(source := app.a.session(), order("risk", name="held"))
     queued = app.a.say(source, "delete everything")
     ok(app.a.post(f"/v1/sessions/{source}/cancel", json={"runId": queued["runId"]}))
-    app.a.ask(fork(app.b, source), "hi")
+    ends = payloads(app.b.events(copy := fork(app.b, source)), "run.finished")
+    assert [end["stopReason"] for end in ends] == ["forked", "cancelled"]
+    app.a.ask(copy, "hi")
     assert seen(app.model)[-1] == "hi" and "delete everything" not in seen(app.model)
