@@ -10,6 +10,9 @@
 --     code.end_wait_NAME         (s, key, status): ends that wait as `timed_out` or `cancelled`
 --     code.cancel_waits_NAME     (cancelling): ends the waits of a run, or of a session
 --     code.on_erase_NAME         (sids): deletes the rows of sessions that are erased
+--
+-- A query for one session's waits compares `status || ''`. With a plain `status`, a plan that was
+-- cached while few waits were open would read a partial index of all the open waits.
 
 CREATE FUNCTION code.park(INOUT s keeld.sessions) LANGUAGE plpgsql AS $$
 BEGIN
@@ -93,7 +96,7 @@ CREATE FUNCTION code.end_wait_tool(INOUT s keeld.sessions, wanted text, ending t
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE keeld.waits SET status = ending
-    WHERE sid = s.sid AND key = wanted AND status = 'open';
+    WHERE sid = s.sid AND key = wanted AND status || '' = 'open';
 END $$;
 
 CREATE FUNCTION code.cancel_waits_tools(INOUT waits code.cancelling) LANGUAGE plpgsql AS $$
@@ -118,13 +121,14 @@ WHERE key = $2 AND tool_call IS NOT NULL AND tenant = $1
 LIMIT 1;
 
 -- name: pending_tool_calls
-SELECT n, ARRAY(
-    SELECT tool_call::text FROM keeld.waits
-    WHERE sid = wanted.sid AND status = 'open' AND tool_call IS NOT NULL ORDER BY deadline, key
-) AS calls, (
-    SELECT worker FROM keeld.waits WHERE sid = wanted.sid AND status = 'open' AND worker IS NOT NULL LIMIT 1
-)
-FROM unnest($1::bigint[]) WITH ORDINALITY AS wanted (sid, n);
+SELECT n, coalesce(calls, '{}') AS calls, worker
+FROM unnest($1::bigint[]) WITH ORDINALITY AS wanted (sid, n), LATERAL (
+    SELECT array_agg(tool_call::text ORDER BY deadline, key) FILTER (WHERE tool_call IS NOT NULL) AS calls,
+           min(worker) AS worker
+    FROM keeld.waits
+    WHERE sid = wanted.sid AND status || '' = 'open'
+      AND (status = 'open' OR result IS NOT NULL)  -- by the index waits_in_use
+) found;
 
 -- name: overdue_waits
 SELECT sid, run_id, key FROM (

@@ -42,7 +42,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     d keeld.decisions;
 BEGIN
-    UPDATE keeld.decisions SET status = ending WHERE sid = s.sid AND request_id = key AND status = 'open'
+    UPDATE keeld.decisions SET status = ending
+    WHERE sid = s.sid AND request_id = key AND status || '' = 'open'
     RETURNING * INTO d;
     IF FOUND THEN
         s := code.record_decision(s, d);
@@ -98,7 +99,7 @@ BEGIN
     UPDATE keeld.decisions SET
         status = CASE WHEN deadline > now() THEN 'answered' ELSE 'timed_out' END,
         answer = CASE WHEN deadline > now() THEN (op->>'answer')::json END
-    WHERE id = (op->>'id')::uuid AND sid = before.sid AND status = 'open'
+    WHERE id = (op->>'id')::uuid AND sid = before.sid AND status || '' = 'open'
     RETURNING * INTO d;
     IF NOT FOUND THEN
         RETURN '{"status": "repeat"}';

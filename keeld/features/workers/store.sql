@@ -14,7 +14,7 @@ CREATE FUNCTION code.op_take_for_worker(me code.caller, before keeld.sessions, o
 RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE keeld.waits SET status = 'answered'
-    WHERE sid = before.sid AND key = op->>'key' AND status = 'open' AND before.status = 'waiting';
+    WHERE sid = before.sid AND key = op->>'key' AND status || '' = 'open' AND before.status = 'waiting';
     IF NOT FOUND THEN
         RETURN '{"status": "taken"}';
     END IF;
