@@ -6,20 +6,13 @@ from pathlib import Path
 
 import click
 
+from keeld.cli.options import authority_directory
 from keeld.cli.terminal import table
 from keeld.config.control import ROLES
 from keeld.errors import StartupError
 from keeld.pki import AUTHORITY_DAYS, DAYS, Authority, Pair
 
 _LIFETIME = click.IntRange(1, 36500)
-_directory = click.option(
-    "--dir",
-    "directory",
-    type=click.Path(path_type=Path, file_okay=False),
-    default=Path("/etc/keeld/pki"),
-    show_default=True,
-    help="The authority's directory.",
-)
 _days = click.option(
     "--days",
     type=_LIFETIME,
@@ -49,7 +42,7 @@ def pki() -> None:
 
 
 @pki.command()
-@_directory
+@authority_directory
 @click.option("--days", type=_LIFETIME, default=AUTHORITY_DAYS, show_default=True)
 def ca(directory: Path, days: int) -> None:
     """Make a certificate authority, with an empty revocation list."""
@@ -69,7 +62,7 @@ def ca(directory: Path, days: int) -> None:
 )
 @_days
 @_renew
-@_directory
+@authority_directory
 def node(name: str, hosts: tuple[str, ...], days: int, renew: bool, directory: Path) -> None:
     """Make the certificate of the host NAME. It is valid for loopback too.
 
@@ -86,7 +79,7 @@ def node(name: str, hosts: tuple[str, ...], days: int, renew: bool, directory: P
 @click.option("--role", type=click.Choice(ROLES), required=True)
 @_days
 @_renew
-@_directory
+@authority_directory
 def client(name: str, role: str, days: int, renew: bool, directory: Path) -> None:
     """Make a certificate for a person or a program. The audit stream calls them NAME."""
     with file_errors():
@@ -94,7 +87,7 @@ def client(name: str, role: str, days: int, renew: bool, directory: Path) -> Non
 
 
 @pki.command("list")
-@_directory
+@authority_directory
 def list_(directory: Path) -> None:
     """List every certificate that the authority has signed."""
     with file_errors():
@@ -108,7 +101,7 @@ def list_(directory: Path) -> None:
 
 @pki.command()
 @click.argument("which", metavar="NAME_OR_SERIAL")
-@_directory
+@authority_directory
 def revoke(which: str, directory: Path) -> None:
     """Revoke one certificate by its serial, or all those of a name."""
     authority = Authority(directory)

@@ -14,6 +14,7 @@ from keeld.cli.ctl.connection import F, control_options
 from keeld.cli.ctl.errors import CommandError, ExitCode
 from keeld.cli.ctl.rollout import RingInspection, RingNode, Rollout, inspect_ring
 from keeld.cli.ctl.runtime import audit_options, timeout_option
+from keeld.cli.options import authority_directory
 from keeld.cli.terminal import echo_lines, one_line, table
 from keeld.wire.control import OwnCertificate
 
@@ -92,14 +93,7 @@ def reload(**options: Any) -> None:
 
 
 @cluster.command("renew-certs")
-@click.option(
-    "--dir",
-    "directory",
-    type=click.Path(path_type=Path, file_okay=False),
-    default=Path("/etc/keeld/pki"),
-    show_default=True,
-    help="The authority's directory.",
-)
+@authority_directory
 @click.option("--days", type=click.IntRange(1, 36500), help="How long they last.  [default: 365]")
 @_as_json
 @control_options
