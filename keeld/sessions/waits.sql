@@ -11,8 +11,8 @@
 --     code.cancel_waits_NAME     (cancelling): ends the waits of a run, or of a session
 --     code.on_erase_NAME         (sids): deletes the rows of sessions that are erased
 --
--- A query for one session's waits compares `status || ''`. With a plain `status`, a plan that was
--- cached while few waits were open would read a partial index of all the open waits.
+-- A query for a single wait compares `status || ''`. With a plain `status`, a plan that was cached
+-- while few waits were open could read all of the session's open waits through a partial index.
 
 CREATE FUNCTION code.park(INOUT s keeld.sessions) LANGUAGE plpgsql AS $$
 BEGIN
@@ -125,9 +125,7 @@ SELECT n, coalesce(calls, '{}') AS calls, worker
 FROM unnest($1::bigint[]) WITH ORDINALITY AS wanted (sid, n), LATERAL (
     SELECT array_agg(tool_call::text ORDER BY deadline, key) FILTER (WHERE tool_call IS NOT NULL) AS calls,
            min(worker) AS worker
-    FROM keeld.waits
-    WHERE sid = wanted.sid AND status || '' = 'open'
-      AND (status = 'open' OR result IS NOT NULL)  -- by the index waits_in_use
+    FROM keeld.waits WHERE sid = wanted.sid AND status = 'open'
 ) found;
 
 -- name: overdue_waits

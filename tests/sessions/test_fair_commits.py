@@ -15,6 +15,7 @@ from keeld.tenants.store import DEFAULT_TENANT
 from keeld.wire.tenants import TenantDocument
 from tests.support.kernel import leased, new_session, open_kernels, submit
 from tests.support.postgres import sql
+from tests.support.waits import insert_decisions
 
 
 async def batches_of(*arrivals):
@@ -136,13 +137,7 @@ async def test_a_cancel_closes_many_decisions_in_many_short_commits(database):
     async with open_kernels(database) as [kernel]:
         session = await new_session(kernel)
         await submit(kernel, session)
-        sql(
-            database,
-            f"""INSERT INTO keeld.decisions (id, tenant, sid, request_id, deadline, question)
-            SELECT gen_random_uuid(), '{DEFAULT_TENANT}', {session.sid}, n,
-                   now() + '1 day', '{{"n":1}}'
-            FROM generate_series(1, 2050) n""",
-        )
+        insert_decisions(database, session.id, 2050)
         assert (await kernel.commits.apply("cancel", session)).status == "cancelling"
     assert sql(database, "SELECT DISTINCT status FROM keeld.decisions") == [["cancelled"]]
     per_commit = "SELECT count(*) AS n FROM keeld.events GROUP BY xmin::text"

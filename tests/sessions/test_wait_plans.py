@@ -3,53 +3,68 @@
 import pytest
 
 from keeld.db.statements import CODE_SCHEMA, SQL
-from keeld.tenants.store import DEFAULT_TENANT
 from tests.support.kernel import new_session, open_kernels
 from tests.support.postgres import sql
+from tests.support.waits import insert_decisions, insert_subagents, insert_worker_waits
 
 ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
-END_WAIT = (
-    f"SELECT {CODE_SCHEMA}.end_wait(s, '7', 'cancelled') FROM keeld.sessions s WHERE sid = $1"
-)
+CROWDED_SESSIONS_CALLS = [
+    "end_wait(s, '7', 'cancelled')",
+    "op_answer(NULL, s, jsonb_build_object('id', gen_random_uuid()))",
+    """op_take_for_worker(NULL, s, '{"key": "unknown"}')""",
+]
+OTHER_SESSIONS_CALLS = [
+    "cancel_waits(s, NULL)",
+    "cancel_waits(s, gen_random_uuid())",
+    "is_in_use(ARRAY[sid], now())",
+    """on_run_end_subagents(s, '{"result": "1", "verdict": "done"}')""",
+    """op_spawn(NULL, s, '{"epoch": null, "key": "new", "max_children": 0}')""",
+    "op_erase(NULL, s, '{}')",
+]
 
 
-def open_waits(database, sid):
-    sql(
-        database,
-        f"""INSERT INTO keeld.decisions (id, tenant, sid, request_id, deadline, question)
-        SELECT gen_random_uuid(), '{DEFAULT_TENANT}', {sid}, n, now() + '1 day', '{{"n":1}}'
-        FROM generate_series(1, 2000) n;
-        INSERT INTO keeld.waits (sid, key, run_id, deadline, tool_call, worker)
-        SELECT {sid}, n, gen_random_uuid(), now() + '1 day', '{{}}', 'shop'
-        FROM generate_series(1, 2000) n""",
-    )
+def open_waits(database, session):
+    for insert in (insert_decisions, insert_worker_waits, insert_subagents):
+        insert(database, session.id, 2000)
+
+
+def in_session(call, session):
+    query = f"SELECT {CODE_SCHEMA}.{call} FROM keeld.sessions s WHERE sid = $1"
+    return query, session.sid
+
+
+async def count_rows(connection, query):
+    transaction = connection.transaction()
+    await transaction.start()
+    before = await connection.fetchval(ROWS_READ)
+    await connection.fetch(*query)
+    read = await connection.fetchval(ROWS_READ) - before
+    await transaction.rollback()
+    return read
 
 
 @pytest.mark.parametrize("is_analysed", [False, True])
-@pytest.mark.parametrize("asked", ["to end a wait", "for another session's calls"])
-async def test_plans_made_while_no_wait_was_open_stay_cheap(database, asked, is_analysed):
+@pytest.mark.parametrize("is_group_commit", [False, True])
+async def test_plans_made_while_no_wait_was_open_stay_cheap(database, is_group_commit, is_analysed):
     async with open_kernels(database) as [kernel]:
         crowded, other = await new_session(kernel), await new_session(kernel)
-        query = (
-            (END_WAIT, crowded.sid)
-            if asked == "to end a wait"
-            else (SQL["pending_tool_calls"], [other.sid])
-        )
+        queries = [(SQL["pending_tool_calls"], [other.sid]), (SQL["overdue_waits"], 100)]
+        if is_group_commit:
+            queries = [in_session(call, crowded) for call in CROWDED_SESSIONS_CALLS]
+            queries += [in_session(call, other) for call in OTHER_SESSIONS_CALLS]
         if is_analysed:  # as on a quiet day: many waits, and all of them ended
-            open_waits(database, (await new_session(kernel)).sid)
-            for table in ("keeld.waits", "keeld.decisions"):
+            open_waits(database, await new_session(kernel))
+            for table in ("keeld.waits", "keeld.decisions", "keeld.subagents"):
                 sql(database, f"UPDATE {table} SET status = 'answered'")
                 sql(database, f"VACUUM FULL ANALYZE {table}")
 
-        async def count_rows(connection):
-            if asked == "to end a wait":  # as in a group commit
+        async def find_costly(connection):
+            if is_group_commit:
                 await connection.execute("SET keeld.settings = '{}'; SET enable_seqscan = off")
-            for _ in range(8):  # PostgreSQL settles on a cached plan after five runs
-                await connection.fetch(*query)
-            open_waits(database, crowded.sid)
-            async with connection.transaction():
-                before = await connection.fetchval(ROWS_READ)
-                await connection.fetch(*query)
-                return await connection.fetchval(ROWS_READ) - before
+            for query in queries * 8:  # PostgreSQL settles on a cached plan after five runs
+                await count_rows(connection, query)
+            open_waits(database, crowded)
+            return {q[0]: n for q in queries if (n := await count_rows(connection, q)) >= 20}
 
-        assert await kernel.database.writing.run(count_rows) < 20
+        costly = await kernel.database.writing.run(find_costly)
+    assert not costly, f"rows read: {costly}"

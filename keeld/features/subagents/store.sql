@@ -29,7 +29,7 @@ BEGIN
         RETURN '{"status": "run_cancelled"}';
     ELSIF before.depth >= (op->'max_depth')::integer THEN
         RETURN '{"status": "too_deep"}';
-    ELSIF (SELECT count(*) FROM keeld.subagents WHERE parent = before.sid AND status || '' = 'running')
+    ELSIF (SELECT count(*) FROM keeld.subagents WHERE parent = before.sid AND status = 'running')
             >= (op->'max_children')::integer THEN
         RETURN '{"status": "too_many"}';
     END IF;
@@ -71,7 +71,7 @@ BEGIN
         active := ARRAY(
             WITH RECURSIVE family (sid) AS (
                 SELECT sid FROM keeld.subagents
-                WHERE parent = root AND (run IS NULL OR parent_run = run AND status || '' = 'running')
+                WHERE parent = root AND (run IS NULL OR parent_run = run AND status = 'running')
                 UNION ALL
                 SELECT a.sid FROM family JOIN keeld.subagents a ON a.parent = family.sid
             )
@@ -129,7 +129,7 @@ BEGIN
     END IF;
     UPDATE keeld.subagents
     SET status = finish->>'verdict', ended_at = now(), result = (finish->>'result')::json
-    WHERE sid = s.sid AND status || '' = 'running'
+    WHERE sid = s.sid AND status = 'running'
     RETURNING parent_run INTO waiter;
     IF waiter = parent_row.run_id THEN
         PERFORM code.save(code.wake_run(parent_row));
