@@ -10,6 +10,7 @@ from statistics import median
 from scripts.benchmarks.harness import Bench, Figure, benchmark, resident_mib
 from tests.support.node import PASSWORD, TENANT, Node, ok
 from tests.support.postgres import sql
+from tests.support.waits import insert_decisions
 
 STREAMS = 200
 
@@ -72,25 +73,30 @@ def usage(bench: Bench) -> Iterator[Figure]:
     yield Figure("A page of usage at 100 times the calls", f"{ratio:.1f}x", "2x", ratio <= 2)
 
 
-@benchmark
-def large_cancel(bench: Bench) -> Iterator[Figure]:
-    """Other sessions' turns, while a cancel closes 20,000 decisions."""
-    node = bench.node().start()
+def _cancel_seconds(bench: Bench, node: Node, decisions: int) -> tuple[float, list[float]]:
+    """The time of a cancel that closes so many decisions, and of other turns meanwhile."""
     crowded, other = node.session(), node.session()
-    question = {"prompt": "Well?", "allowFreeText": True}
-    ok(node.post(f"/v1/sessions/{crowded}/decisions", json=question), 201)
-    sql(
-        bench.database,
-        """INSERT INTO keeld.decisions (id, tenant, sid, request_id, deadline, question)
-        SELECT gen_random_uuid(), tenant, sid, n, deadline, question
-        FROM keeld.decisions, generate_series(1, 19999) n""",
-    )
-    turn = partial(node.ask, other, "hello")
-    alone, beside = median(_seconds(turn) for _ in range(100)), []
+    insert_decisions(bench.database, crowded, decisions)
+    beside = []
     with ThreadPoolExecutor() as pool:
         cancel = pool.submit(_seconds, lambda: ok(node.post(f"/v1/sessions/{crowded}/cancel")))
         while not cancel.done():
-            beside.append(_seconds(turn))
-    share = max(beside) / cancel.result()
-    result = f"{median(beside) / alone:.1f}x; the slowest took {share:.0%} of the cancel's time"
-    yield Figure("A turn beside a cancel of 20,000 decisions", result, "under 10%", share < 0.1)
+            beside.append(_seconds(partial(node.ask, other, "hello")))
+    assert sql(bench.database, "SELECT DISTINCT status FROM keeld.decisions") == [["cancelled"]]
+    return cancel.result(), beside
+
+
+@benchmark
+def large_cancel(bench: Bench) -> Iterator[Figure]:
+    """A cancel that closes 20,000 decisions, and other sessions' turns meanwhile."""
+    node = bench.node().start()
+    turn = partial(node.ask, node.session(), "hello")
+    alone = median(_seconds(turn) for _ in range(100))
+    small, _ = _cancel_seconds(bench, node, 2_000)
+    large, beside = _cancel_seconds(bench, node, 20_000)
+    growth, slowdown, share = large / small, median(beside) / alone, max(beside) / large
+    result = f"{growth:.1f}x, at {large:.1f} s"
+    yield Figure("A cancel of 20,000 decisions, beside one of 2,000", result, "15x", growth <= 15)
+    yield Figure("The median turn meanwhile", f"{slowdown:.1f}x", "10x", slowdown <= 10)
+    result = f"{share:.0%} of the cancel's time"
+    yield Figure("The slowest turn meanwhile", result, "under 10%", share < 0.1)
