@@ -18,7 +18,8 @@ CREATE TABLE keeld.usage_hours (
 
 -- If the locks that come later cannot be had, find out before the long sum and not after it.
 SAVEPOINT probe;
-LOCK TABLE keeld.sessions, keeld.nodes;
+LOCK TABLE keeld.sessions, keeld.nodes, keeld.tenants, keeld.events, keeld.decisions, keeld.subagents,
+           keeld.usage, keeld.daily_tokens, keeld.blobs;
 ROLLBACK TO probe;
 
 -- The old calls are summed before any table is locked, since that can take long. No call is
@@ -29,8 +30,10 @@ SELECT tenant, date_trunc('hour', at, 'UTC'), 0,
 FROM keeld.usage WHERE at < now() - interval '5 minutes'
 GROUP BY 1, 2;
 
--- Running nodes use these two tables in either order, so the second is locked straight after the first.
-LOCK TABLE keeld.sessions, keeld.nodes;
+-- Every table of release 0.1.0 that this migration or a later one changes. They are locked together,
+-- since a running node's statement soon waits for one of them while it holds another.
+LOCK TABLE keeld.sessions, keeld.nodes, keeld.tenants, keeld.events, keeld.decisions, keeld.subagents,
+           keeld.usage, keeld.daily_tokens, keeld.blobs;
 
 -- A trigger, so that the calls that nodes of an earlier release record are counted too.
 CREATE FUNCTION keeld.add_to_usage_hours() RETURNS trigger LANGUAGE plpgsql AS $$
