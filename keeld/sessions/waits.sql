@@ -121,6 +121,7 @@ WHERE key = $2 AND tool_call IS NOT NULL AND tenant = $1
 LIMIT 1;
 
 -- name: pending_tool_calls
+-- `tool_call` and `worker` stay out of WHERE, where they would admit indexes of all sessions' waits.
 SELECT n, coalesce(calls, '{}') AS calls, worker
 FROM unnest($1::bigint[]) WITH ORDINALITY AS wanted (sid, n), LATERAL (
     SELECT array_agg(tool_call::text ORDER BY deadline, key) FILTER (WHERE tool_call IS NOT NULL) AS calls,

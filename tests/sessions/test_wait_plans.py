@@ -48,7 +48,12 @@ async def count_rows(connection, query):
 async def test_plans_made_while_no_wait_was_open_stay_cheap(database, is_group_commit, is_analysed):
     async with open_kernels(database) as [kernel]:
         crowded, other = await new_session(kernel), await new_session(kernel)
-        queries = [(SQL["pending_tool_calls"], [other.sid]), (SQL["overdue_waits"], 100)]
+        sql(database, f"UPDATE keeld.sessions SET status = 'waiting' WHERE sid = {crowded.sid}")
+        queries = [
+            (SQL["pending_tool_calls"], [other.sid]),
+            (SQL["overdue_waits"], 100),
+            (SQL["runs_for_worker"], "another worker", ["agent"], 10),
+        ]
         if is_group_commit:
             queries = [in_session(call, crowded) for call in CROWDED_SESSIONS_CALLS]
             queries += [in_session(call, other) for call in OTHER_SESSIONS_CALLS]

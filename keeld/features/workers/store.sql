@@ -48,14 +48,15 @@ SELECT name, max(seen_at),
 FROM keeld.workers GROUP BY name;
 
 -- name: runs_waiting_by_worker
-SELECT worker, count(DISTINCT sid) FROM keeld.waits w JOIN keeld.sessions s USING (sid)
-WHERE w.status = 'open' AND worker IS NOT NULL AND tenant = $1 GROUP BY worker;
+SELECT worker, count(DISTINCT sid) FROM keeld.waits w
+WHERE status = 'open' AND worker IS NOT NULL AND (SELECT tenant FROM keeld.sessions WHERE sid = w.sid) = $1
+GROUP BY worker;
 
 -- name: runs_for_worker
--- For each offer, those that have waited longest.
+-- For each offer, those that have waited longest. A plain join would admit the index `waits_in_use`.
 SELECT waiting.* FROM unnest($2::text[]) AS offered (name), LATERAL (
     SELECT key, s.sid, tenant, id, agent, user_name, metadata, parent
-    FROM keeld.waits w JOIN keeld.sessions s USING (sid)
+    FROM keeld.waits w, LATERAL (SELECT * FROM keeld.sessions WHERE sid = w.sid LIMIT 1) s
     WHERE w.status = 'open' AND worker = $1 AND offer = offered.name AND s.status = 'waiting'
     ORDER BY deadline LIMIT $3
 ) waiting LIMIT $3;
