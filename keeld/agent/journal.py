@@ -52,6 +52,7 @@ class Journal:
     _warnings: dict[str, None] = field(default_factory=dict)
     _wasted: tuple[int, float] | None = None  # tokens and dollars
     _has_wasted: bool = False  # so the log does not tell what the run has cost
+    _has_opened_waits: bool = False
 
     def __post_init__(self) -> None:
         if not self.lease.may_read_log:
@@ -145,7 +146,9 @@ class Journal:
         events: list[Payload] = [*self.conversation.missing_results(), *([reply] if reply else [])]
         if run.replaces:  # an edit holds, even if its run never began
             events.insert(0, await self.replacement(run.replaces))
-        may_have_waits = run.turns > 0 or run.has_steps or not self.is_folding
+        # A wait for a worker leaves nothing in the log, and any earlier attempt may have opened it.
+        may_have_waits = self._has_opened_waits or lease.attempt > 1
+        may_have_waits |= run.turns > 0 or run.has_steps or not self.is_folding
         finish = Finish(event, loadout, self._keep(), may_have_waits, result)
         await self.write(Write(events, finish, despite_cancel=status == "cancelled"))
         if lease.ending:
@@ -168,6 +171,7 @@ class Journal:
         await self.write(Write(despite_cancel=True))
 
     async def write(self, write: Write) -> None:
+        self._has_opened_waits |= bool(write.waits)
         lease = self.lease
         await trio.lowlevel.checkpoint_if_cancelled()
         try:

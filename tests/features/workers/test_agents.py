@@ -172,3 +172,16 @@ def test_sigterm_hands_a_run_over_at_its_next_step(app):
     app.shop.free("a7")
     assert "a7-next" in reply(app.a, session) and old.wait(30) == 0
     assert kinds(app.a.events(session)).count("step.finished") == 2 and app.shop.count("a7") == 1
+
+
+def test_a_run_that_ends_before_its_first_step_no_longer_waits_for_its_worker(app):
+    app.shop.kill()
+    app.shop.wait_connections(0)
+    session = begin(app.a, "count")
+    parked(app.a, session)
+    app.a.say(session, "count", delivery="interrupt")
+    eventually(lambda: payloads(app.a.events(session), "run.finished"))
+    app.shop.start()
+    app.shop.wait_connections(2)
+    assert json.loads(reply(app.a, session))["n"] == 1
+    assert {each["waiting"] for each in ok(app.a.get("/v1/workers"))["workers"]} == {0}
